@@ -6,7 +6,7 @@ import typing as _typing
 from castiron.errors import CompileError, Error, InputError, LoadError, RunError
 
 if _typing.TYPE_CHECKING:
-    from castiron.compiler.driver import compile
+    from castiron.compiler.api import compile
     from castiron.compiler.program.builder import ExecBuilder
     from castiron.compiler.program.module import Module
     from castiron.compiler.program.packing import BufferLimits
@@ -41,7 +41,7 @@ _HOMES = {
     "SpirvKernel": "compiler.targets.vulkan.custom",
     "State": "runtime.state",
     "VirtualMachine": "runtime.vm",
-    "compile": "compiler.driver",
+    "compile": "compiler.api",
     "load": "runtime.model",
 }
 

@@ -1,0 +1,125 @@
+"""castiron.compile: checks its arguments, reads the models, and saves what the driver makes of them."""
+
+import os
+import platform
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Final, Literal
+
+from castiron.compiler.driver import Settings, compile_models
+from castiron.compiler.graph.read import Source, read_model
+from castiron.compiler.graph.signature import Dimension, check_options
+from castiron.compiler.ops.registry import Lowering
+from castiron.compiler.targets.vulkan.custom import BoundKernel, SpirvKernel
+from castiron.errors import CompileError
+from castiron.format import archive, spirv
+from castiron.format.levels import LEVELS, Level
+from castiron.runtime.cpu.features import missing_features
+
+_PRECISIONS: Final = ("highest", "high", "medium")
+
+
+def compile(
+    source: Source | Mapping[str, Source],
+    path: str | os.PathLike[str],
+    *,
+    target: str | Sequence[str] | None = None,
+    precision: Literal["highest", "high", "medium"] = "highest",
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[Dimension]] | None = None,
+    outputs: Sequence[str] | None = None,
+    state: Mapping[str, str] | None = None,
+    custom_ops: Collection[str] = (),
+    kernels: Mapping[str, SpirvKernel] | None = None,
+    optimize: bool = True,
+    strip: bool = False,
+    dump: str | os.PathLike[str] | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> None:
+    """Compiles an ONNX model, or several by the names of their exports, into the file at `path`."""
+    levels, has_vulkan = _targets(target)
+    if precision not in _PRECISIONS:
+        raise CompileError(f"the precision {precision!r} is unknown", fix=f"use one of {', '.join(_PRECISIONS)}")
+    sources = source if isinstance(source, Mapping) else {"main": source}
+    _check_paths(sources.values(), archive.destination(path), dump)
+    if not (progress is None or callable(progress)):
+        raise CompileError(f"{progress!r} cannot be called", where="progress", fix="give a function, such as print")
+    outputs = None if outputs is None else _names("outputs", outputs)
+    custom_ops = _names("custom_ops", custom_ops or ())
+    lowerings = _bind(kernels or {}, custom_ops, levels)
+    report = progress or (lambda step: None)
+
+    def write_dump(name: str, content: Callable[[], str | bytes]) -> None:
+        if dump is not None:
+            _write_into(Path(dump), name, content())
+
+    settings = Settings(
+        levels=levels,
+        has_vulkan=has_vulkan,
+        precision=precision,
+        dims=dims or {},
+        shapes=shapes or {},
+        state=state or {},
+        custom_ops={*custom_ops, *lowerings},
+        lowerings=lowerings,
+        optimize=optimize,
+        strip=strip,
+    )
+    report("reading the model")
+    models = {name: read_model(each, outputs, settings.custom_ops) for name, each in sources.items()}
+    check_options([model.graph for model in models.values()], settings.dims, settings.shapes)
+    compile_models(models, settings, write_dump, report).save(path)
+
+
+def _write_into(folder: Path, name: str, data: str | bytes) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    except OSError as error:
+        cause = f"cannot write the dump: {error.strerror}"
+        raise CompileError(cause, where=str(folder), fix="name a folder that can be written to") from error
+
+
+def _check_paths(sources: Iterable[Source], path: Path, dump: object) -> None:
+    if not isinstance(dump, str | os.PathLike | None) or "\0" in str(dump):
+        raise CompileError(f"{dump!r} is not a path", where="dump", fix="name a folder")
+    for source in (each for each in sources if isinstance(each, str | os.PathLike)):
+        if "\0" in str(source):
+            raise CompileError("the model's path has a null character", fix="give a path, or the model as bytes")
+        if os.path.realpath(source) == os.path.realpath(path):
+            raise CompileError("the compiled file would replace its own model", where=str(path), fix="end it in .iron")
+
+
+def _names(option: str, given: str | Iterable[str]) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if wrong := [each for each in names if not isinstance(each, str)]:
+        raise CompileError(f"{wrong[0]!r} is not a name", where=option, fix="give a string, or a list of strings")
+    return names
+
+
+def _targets(target: str | Sequence[str] | None) -> tuple[list[Level], bool]:
+    """The CPU levels, and whether Vulkan is a target."""
+    proven = [level for level in LEVELS.values() if level.is_proven and level.architecture == platform.machine()]
+    if target is None:
+        return [level for level in proven if level.name != "x86-64-v2"], False
+    names = set(_names("target", target))
+    if "host" in names:
+        names = names - {"host"} | {next(level.name for level in proven if not missing_features(level.features))}
+    known = (*LEVELS, spirv.TARGET)
+    if (unknown := sorted(names.difference(known))) or not names:
+        cause = f"the target {unknown[0]!r} is unknown" if unknown else "the list of targets is empty"
+        raise CompileError(cause, fix=f"use host, or any of {', '.join(known)}")
+    return [level for level in LEVELS.values() if level.name in names], spirv.TARGET in names
+
+
+def _bind(
+    kernels: Mapping[str, SpirvKernel], custom_ops: Collection[str], cpus: Sequence[Level]
+) -> dict[str, Lowering]:
+    if not isinstance(kernels, Mapping):
+        raise CompileError("kernels must be a dict from operators' names to SpirvKernels")
+    if kernels and cpus:
+        fix = "compile for the target vulkan alone, or supply those operators as custom_ops"
+        raise CompileError(f"SPIR-V kernels cannot run on the target {cpus[0].name}", fix=fix)
+    if both := [name for name in kernels if name in custom_ops]:
+        raise CompileError(f"{both[0]} is in both kernels and custom_ops", fix="leave it out of one")
+    return {name: BoundKernel(name, kernel).lower for name, kernel in kernels.items()}
