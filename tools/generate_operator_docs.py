@@ -45,8 +45,9 @@ case does: `make test` runs a share of them, and `make test-full` all.
 | --- | --- |
 | Types | bool, every integer of 2 to 64 bits, and every float of 4 to 64 bits. Sparse constants are made dense. \
 Strings, complex numbers, maps and sparse inputs are refused. |
-| Floats under 32 bits | They are computed in float32, and rounded by a `Cast` and where a tensor is stored. Between \
-fused operators a value keeps the precision and range of float32. |
+| Floats under 32 bits | They are computed in float32, and each has one value for all its readers. One that only goes \
+into further arithmetic keeps the precision and range of float32. Any other is rounded: an output, and what is \
+compared, sorted, cast or copied. |
 | Math functions | Within 3 ulp in float32 and float64; `Sin` and `Cos` within 4 and `Tan` within 6, for arguments of \
 any size. NaN, infinities and signed zeros behave as in C. `Sigmoid` and `Softmax` give 0 where a result would be \
 below about 1e-38 (1e-308 in float64). |

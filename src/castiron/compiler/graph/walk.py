@@ -13,6 +13,7 @@ import onnx_ir as ir
 from castiron.compiler.graph import flow, functions, schemas
 from castiron.compiler.graph.flow import Results
 from castiron.compiler.graph.node import Node, constant_from, qualified_name
+from castiron.compiler.graph.rounding import Rounding
 from castiron.compiler.graph.scope import Container, Item, Scope
 from castiron.compiler.kernels import constants
 from castiron.compiler.kernels.tensor import Tensor, ancestry, next_serial
@@ -41,6 +42,7 @@ class Walker:
             if value not in values and value.const_value is not None:
                 values[value] = constant_from(value.const_value, f"initializer {name!r}")
         lower_graph = partial(self.lower_graph, outer=values, opsets=opsets)
+        rounding = Rounding(graph, self.custom_ops)
         for onnx_node in graph:
             node = Node(onnx_node, onnx_node.version or opsets.get(onnx_node.domain, 1), self.scope, lower_graph)
             operands = [None if value is None else values[value] for value in onnx_node.inputs]
@@ -51,7 +53,7 @@ class Walker:
             results = self._lower_node(node, operands, values, opsets)
             for position, value in enumerate(onnx_node.outputs):
                 if position < len(results) and (item := results[position]) is not None:
-                    values[value] = _with_declared_rank(node, value, item)
+                    values[value] = rounding.applied(onnx_node, value, _with_declared_rank(node, value, item))
                 elif value.uses() or value.is_graph_output():
                     node.fail(f"it cannot give the output {value.name!r}", "export the model without that output")
         return [values[value] for value in graph.outputs]
