@@ -45,6 +45,15 @@ def test_weights_are_narrowed_only_where_nothing_is_lost(tmp_path, target, narro
     assert sizes[1] - sizes[0] > 0.4 * exact.nbytes
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_weights_of_which_one_part_fits_bfloat16_and_another_float16(tmp_path, order):
+    weights = np.ones((1024, 512), np.float32)
+    weights[0, :2], weights[-1, -1] = (2.0**17, 2.0**-30), 1 + 2.0**-10
+    weights = weights[::order].copy()
+    compiled = Compiled(tmp_path, model_of("g (float[n, 1024] x) => (y) { y = MatMul(x, w) }", w=weights))
+    np.testing.assert_array_equal(compiled.run(x=np.eye(1024, dtype=np.float32)[[0, -1]]), weights[[0, -1]])
+
+
 def test_bits_do_not_depend_on_threads(tmp_path):
     rng = np.random.default_rng(2)
     graph = "g (float[n, 900] x) => (float[n, 200] y) { y = MatMul(x, w) }"

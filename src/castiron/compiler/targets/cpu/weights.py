@@ -59,15 +59,18 @@ def _blob(product: Contraction, depth: int, packing: Packing, transform: Callabl
 
 
 def _narrowest(values: Array) -> Packing:
-    candidates = [Packing.bfloat16, Packing.float16]
-    for part in np.nditer(values, ["external_loop", "buffered"], buffersize=_CHUNK):
-        wide = np.asarray(part, np.float32)
-        if Packing.bfloat16 in candidates and (wide.view(np.uint32) & 0xFFFF).any():
-            candidates.remove(Packing.bfloat16)
+    def survive(narrowed: Callable[[Array], Array]) -> bool:
+        """Bits are compared, since a processor may be set to take subnormal numbers for zero."""
+        parts = np.nditer(values, ["external_loop", "buffered"], buffersize=_CHUNK)
+        bits = (np.asarray(part, np.float32).view(np.uint32) for part in parts)
         with np.errstate(all="ignore"):
-            if candidates == [Packing.float16] and (wide.astype(np.float16) != wide).any():
-                return Packing.float32
-    return candidates[0]
+            return all(np.array_equal(narrowed(each), each) for each in bits)
+
+    if survive(lambda bits: bits & 0xFFFF0000):
+        return Packing.bfloat16
+    if survive(lambda bits: bits.view(np.float32).astype(np.float16).astype(np.float32).view(np.uint32)):
+        return Packing.float16
+    return Packing.float32
 
 
 def _pack(part: Array, packing: Packing, panel: Array) -> None:
