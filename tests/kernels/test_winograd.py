@@ -45,3 +45,35 @@ def test_where_it_does_not_apply(tmp_path, attributes, image, spoil):
     kernels = Compiled(tmp_path, convolution(weights, attributes, image)).kernels
     assert "product" in kernels
     assert "winograd" not in kernels
+
+
+def masked(weights, taps, factor, filters=slice(None)):
+    weights = weights.copy()
+    weights.reshape(*weights.shape[:2], 9)[filters, :, taps] *= np.float32(factor)
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("taps", "factor", "filters"),
+    [(slice(4, 9), 0, slice(None)), (slice(5, 9), 1e-4, slice(None)), (4, 0, 3), (5, 1e-7, 3)],
+)
+def test_a_large_value_stays_out_where_its_weight_is_zero_or_tiny(tmp_path, taps, factor, filters):
+    rng = np.random.default_rng(2)
+    weights, x = masked(normal(rng, 32, 32, 3, 3), taps, factor, filters), normal(rng, 1, 32, 12, 12)
+    x[0, :, 5, 5] = 1e8
+    found = Compiled(tmp_path, convolution(weights)).run(x=x)
+    error = np.abs(found - convolved(x, weights, pads=[1] * 4))
+    assert (error <= 1e-6 * convolved(np.abs(x), np.abs(weights), pads=[1] * 4)).all()
+
+
+def test_a_pruned_channel_does_not_rule_it_out(tmp_path):
+    weights = normal(np.random.default_rng(3), 32, 32, 3, 3)
+    weights[:, 4] = weights[7] = 0
+    assert "winograd" in Compiled(tmp_path, convolution(weights)).kernels
+
+
+def test_bits_do_not_depend_on_threads_beside_a_huge_value(tmp_path):
+    rng = np.random.default_rng(4)
+    compiled, x = Compiled(tmp_path, convolution(normal(rng, 32, 32, 3, 3))), normal(rng, 1, 32, 20, 20)
+    x[0, 0, 0, 0] = 1e30
+    np.testing.assert_array_equal(compiled.run(7, x=x), compiled.run(1, x=x))

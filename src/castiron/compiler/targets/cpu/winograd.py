@@ -1,8 +1,8 @@
 """3 x 3 convolutions by Winograd's F(2 x 2, 3 x 3), which takes 16 products for a patch of four results, not 36.
 
-Larger patches would save more. This one is as accurate as the plain sum, lets no input reach a result outside its
-window, and makes the weights less than twice as large. A task transforms a block of patches into its scratch
-memory, multiplies at each of the 16 places, and transforms back, so that nothing in between leaves the cache.
+Larger patches would save more. This one lets no input reach a result outside its window, and makes the weights less
+than twice as large. A task transforms a block of patches into its scratch memory, multiplies at each of the 16 places,
+and transforms back, so that nothing in between leaves the cache.
 """
 
 import itertools
@@ -36,6 +36,7 @@ _FEWEST_RESULTS: Final = 36  # in an image; below that, the time goes into readi
 _BLOCK_VALUES: Final = 1 << 14  # patches times channels in a task
 _MOST_PATCHES: Final = 64
 _LARGEST: Final = 2.0**50  # products of values up to this, and their sums, cannot overflow
+_CHANCE: Final = 128  # times as many small weights as an even spread has; trained ones stay well below that
 
 
 def applies(product: Contraction, stored: Collection[Tensor]) -> bool:
@@ -58,7 +59,22 @@ def applies(product: Contraction, stored: Collection[Tensor]) -> bool:
         and isinstance(b, Symbol)
         and offset == offset.substitute({a: a.expr + b.expr, b: symbolic.ZERO})
         for a, b in ((row, down), (column, across))
-    ) and bool(np.abs(constants.evaluate(product.rhs)).max() <= _LARGEST)
+    ) and _suits(constants.evaluate(product.rhs))
+
+
+def _suits(windows: Array) -> bool:
+    """The transforms mix a window's nine weights, so each takes on the rounding error of the largest.
+
+    That is harmless among weights of one size. But one that is zero, or was made tiny, is there to keep an input out,
+    and a large input would get past it. So there must be no zero, and no more small weights than chance gives.
+    """
+    sizes = np.abs(windows, dtype=np.float32)
+    largest = sizes.max(axis=(-4, -3), keepdims=True)
+    if not largest.max() <= _LARGEST:
+        return False
+    shares = np.divide(sizes, largest, out=np.ones_like(sizes), where=largest > 0)
+    small = np.sort(shares[shares < 1 / _CHANCE])
+    return bool((small * (_CHANCE * shares.size) >= np.arange(1, small.size + 1)).all())
 
 
 def transform_weights(windows: Array) -> Array:
@@ -100,15 +116,14 @@ class WinogradKernel:
         b = self.b
         self.part = part = Partition(b, self.product, self.tile, self.patches, self.block, tiles_per_task=None)
         row_offsets = b.scratch(INDEX, self.block)
-        is_huge = b.variable(b.constant(False, DType.bool), b.width)
+        has_huge = b.scratch(DType.uint8, self.block)
         with b.loop(part.rows.count) as slot:
             b.store(row_offsets, slot, b.integer(slot * self.input_row))
-            self._transform_inputs(slot, lambda huge: is_huge.set(is_huge.get() | b.where_running(huge, False)))
-        needs_plain_sums = b.any(is_huge.get())
+            b.store(has_huge, slot, b.convert(self._transform_inputs(slot), DType.uint8))
         with part.column_tiles() as column_tile:
             self._multiply(column_tile, part.rows, row_offsets)
             with b.loop(part.rows.count) as slot:
-                with b.when(needs_plain_sums):
+                with b.when(b.load(has_huge, slot).ne(0)):
                     self._plain_results(column_tile, slot)
                 with b.otherwise():
                     self._transform_sums(column_tile, slot)
@@ -128,8 +143,10 @@ class WinogradKernel:
         *outer, top, left = corner
         return (*outer, minimum(top + down, self.height - 1), minimum(left + across, self.width - 1))
 
-    def _transform_inputs(self, slot: Expr, report: Callable[[Value], None]) -> None:
+    def _transform_inputs(self, slot: Expr) -> Value:
+        """Gives whether the patch has a value that is too large for the transforms."""
         b, corner = self.b, self._corner(slot)
+        is_huge = b.variable(b.constant(False, DType.bool), b.width)
 
         def transform(channel: Expr) -> None:
             square = [
@@ -142,11 +159,12 @@ class WinogradKernel:
             peak = b.constant(0, F32)
             for value in itertools.chain(*square):
                 peak = b.select(abs(value) > peak, abs(value), peak)  # a NaN spreads just as in the plain sum
-            report(peak > _LARGEST)
+            is_huge.set(is_huge.get() | b.where_running(peak > _LARGEST, False))
             for place, value in enumerate(_both_ways(lambda p, q, r, s: (p - r, q + r, r - q, q - s), square)):
                 b.store(self.inputs, place * self.input_place + slot * self.input_row + channel, value)
 
         b.for_each(self.channels, transform)
+        return b.any(is_huge.get())
 
     def _weights_at(self, column_tile: Expr, place: Size) -> Value:
         offset = self.part.first_panel(column_tile) * self.panel_stride + place * self.channels * PANEL
