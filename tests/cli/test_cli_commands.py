@@ -1,6 +1,8 @@
 import importlib.metadata
+import io
 import os
 import pty
+import resource
 import shutil
 import subprocess
 import sys
@@ -163,6 +165,59 @@ def test_run_writes_files(scale):
     with np.load("all.npz") as outputs:
         np.testing.assert_equal(dict(outputs), {"y": X * X, "twice": 2 * K})
     invoke("run", scale, *INLINE, "--expect", "@all.npz")
+
+
+@pytest.mark.parametrize("output", ["data.npz", "./data.npz", "../{here}/data.npz", "soft.npz", "hard.npz"])
+@pytest.mark.parametrize("reading", [["-i", "x=@data.npz", "-i", "k=5,-7"], [*INLINE, "--expect", "y=@data.npz"]])
+def test_run_writes_over_no_file_that_it_reads(scale, tmp_path, reading, output):
+    np.savez("data.npz", x=X, y=X * X, labels=np.arange(3))
+    os.symlink("data.npz", "soft.npz")
+    os.link("data.npz", "hard.npz")
+    message = invoke("run", scale, *reading, "-o", "first.npz", "-o", output.format(here=tmp_path.name), status=1)
+    assert "would replace data.npz" in message
+    assert "labels" in np.load("data.npz") and not os.path.exists("first.npz")
+
+
+def test_run_does_not_write_over_the_compiled_file(scale):
+    shutil.copy(scale, "model.iron")
+    os.symlink("model.iron", "out.npz")
+    assert "would replace model.iron" in invoke("run", "model.iron", *INLINE, "-o", "out.npz", status=1)
+    assert Path("model.iron").read_bytes() == scale.read_bytes()
+
+
+def test_two_outputs_cannot_share_a_file(scale):
+    assert "this one file" in invoke("run", scale, *INLINE, "-o", "y=a.npy", "-o", "twice=./a.npy", status=1)
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("output", ["old.npy", "old.npz"])
+def test_an_output_that_fills_the_disk_leaves_the_old_file(scale, output):
+    Path(output).write_bytes(b"old")
+    done = subprocess.run(
+        [*COMMAND, "run", scale, "--make-up", "--dims", "n=100000", "-o", f"y={output}"],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+    )
+    assert done.returncode == 1 and f"{output}: cannot write the file: File too large" in done.stderr
+    assert os.listdir() == [output] and Path(output).read_bytes() == b"old"
+
+
+def test_an_output_goes_through_a_link_and_keeps_its_mode(scale):
+    Path("real.npy").touch(0o600)
+    os.symlink("real.npy", "link.npy")
+    invoke("run", scale, *INLINE, "-o", "y=link.npy")
+    np.testing.assert_array_equal(np.load("real.npy"), X * X)
+    assert os.path.islink("link.npy") and os.stat("real.npy").st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("pipe", ["pipe.npy", "pipe.npz"])
+def test_an_output_can_be_a_pipe(scale, pipe):
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        invoke("run", scale, *INLINE, "-o", f"y={pipe}")
+        written = np.load(io.BytesIO(reader.read()))
+    np.testing.assert_array_equal(written["y"] if pipe.endswith("z") else written, X * X)
 
 
 class Trap:
@@ -381,5 +436,7 @@ def test_compile_takes_a_shader():
     model = parse("g (float[n, 2] x) => (float[n, 2] y) { y = my.Silu(x) }")
     model.opset_import.add(domain="my", version=1)
     onnx.save(model, "model.onnx")
-    invoke("compile", "model.onnx", "--target", "vulkan", "--kernels", "my.Silu=silu.spv")
+    compiling = ("compile", "model.onnx", "--target", "vulkan", "--kernels", "my.Silu=silu.spv")
+    assert "would replace one of its kernels" in invoke(*compiling, "-o", "silu.spv", status=1)
+    invoke(*compiling)
     invoke("run", "model.iron", "--device", device, "-i", "[[1, -2]]", "--expect", "[[0.731059, -0.238406]]")

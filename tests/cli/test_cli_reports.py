@@ -1,6 +1,8 @@
 """The profile and the HTML page."""
 
+import os
 import re
+import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from onnx import numpy_helper
 import castiron
 from castiron.cli import peaks
 from castiron.cli.profile import profile_calls
-from cli.commandline import build, invoke, parse, report
+from cli.commandline import COMMAND, build, invoke, parse, report
 from models import bert
 
 HOSTILE = "</style></title><script>alert(1)</script>\" onmouseover='x' <img src=x>../../\x1b[2J"
@@ -131,3 +133,14 @@ def test_a_page_that_cannot_be_written_is_an_error():
     path = build(two_products())
     assert "cannot write" in invoke("inspect", path, "--html", "absent/page.html", status=1)
     assert "would replace" in invoke("inspect", path, "--html", path, status=1)
+    os.link(path, "hard.html")
+    assert "would replace" in invoke("inspect", path, "--html", "hard.html", status=1)
+
+
+def test_a_page_can_go_to_the_standard_output():
+    path = build(two_products())
+    invoke("inspect", path, "--html", "expected.html")
+    os.symlink("/proc/self/fd/1", "stdout")  # as /dev/stdout is
+    with open("redirected", "w+b") as file:
+        subprocess.run([*COMMAND, "inspect", path, "--html", "stdout"], stdout=file, check=True)
+        assert file.read() == Path("expected.html").read_bytes()

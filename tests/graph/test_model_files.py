@@ -112,14 +112,22 @@ def test_data_outside_the_folder_is_refused(tmp_path, location):
         (W.tobytes(), {"offset": -4}, "bad offset or length"),
         (W.tobytes(), {"offset": 2**70}, "is truncated"),
         (W.tobytes(), {"length": 4}, "bad offset or length"),
+        (W.tobytes() * 2, {"length": W.nbytes + 1}, f"{W.nbytes + 1} bytes, where its shape needs {W.nbytes}"),
+        (W.tobytes(), {"length": -1}, "bad offset or length"),
+        (W.tobytes()[:-1], {"length": 0}, "is truncated"),
         (W.tobytes(), {"length": "many"}, "bad offset or length"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_bad_data_files(tmp_path, content, entries, words):
     if content is not None:
         (tmp_path / "weights.bin").write_bytes(content)
     assert words in refusal(save_referring(tmp_path / "m.onnx", **entries), tmp_path)
+
+
+def test_a_length_of_zero_is_left_to_the_shape(tmp_path):
+    (tmp_path / "weights.bin").write_bytes(b"abcd" + W.tobytes() + b"more")
+    check(save_referring(tmp_path / "m.onnx", offset=4, length=0), tmp_path)
 
 
 def test_data_that_is_no_file_or_has_no_folder(tmp_path):

@@ -205,7 +205,7 @@ def test_the_pipeline_cache_is_bounded_and_optional(double, tmp_path, pretend, m
     monkeypatch.setattr(pipeline_cache, "KEPT_FILES", 3)
     for index in range(5):
         pipeline_cache.CacheFile(pretend.real, bytes(index)).write(b"data")
-    assert len(list(pipeline_cache.folder().iterdir())) == 3
+    assert [path.stat().st_mode & 0o077 for path in pipeline_cache.folder().iterdir()] == [0] * 3
     monkeypatch.setenv("CASTIRON_CACHE_DIR", str(double))  # not a folder
     assert works(load(double))
 

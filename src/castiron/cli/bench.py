@@ -10,7 +10,7 @@ import click
 
 import castiron
 from castiron.cli import options
-from castiron.cli.calls import Call
+from castiron.cli.calls import ModelCall
 from castiron.cli.peers import Peer, has_onnx_runtime
 from castiron.cli.profile import print_profile, profile_calls
 from castiron.cli.terminal import counted, duration, print_json, print_table
@@ -68,7 +68,7 @@ def command(
     began = time.perf_counter()
     with load(path, **loading) as model:
         load_seconds = time.perf_counter() - began
-        call = Call(model, function, given)
+        call = ModelCall(model, function, given)
         call.make_up(dims, shapes, loading["seed"])
         (first_seconds,) = _time_calls(call.run, 0)
         engines: dict[str, Callable[[], object]] = {"castiron": call.run}

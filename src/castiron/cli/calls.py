@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from castiron.cli.made_up import make_up_inputs
-from castiron.cli.tensors import flatten, read_values
+from castiron.cli.tensors import files_among, flatten, read_values
 from castiron.errors import InputError, RunError
 from castiron.format.text import printable
 from castiron.runtime import inputs
@@ -15,7 +15,7 @@ from castiron.runtime.model import Model
 _LISTED_INPUTS: Final = 4
 
 
-class Call:
+class ModelCall:
     def __init__(self, model: Model, function: str | None, given: Sequence[str]) -> None:
         names = list(model.functions)
         self._function = function or (names[0] if len(names) == 1 else "main")
@@ -25,6 +25,7 @@ class Call:
         self._model, self._program = model, model._open_module().program
         self._ports, self.output_ports, _ = model.functions[self._function]
         self._inputs = read_values(given, self._ports, "input")
+        self.input_files = files_among(given, self._ports)
         self._made_up = False
 
     def make_up(self, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int | str]], seed: int | None) -> None:

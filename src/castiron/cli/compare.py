@@ -8,7 +8,7 @@ import click
 
 import castiron
 from castiron.cli import options
-from castiron.cli.calls import Call
+from castiron.cli.calls import ModelCall
 from castiron.cli.differences import compare_outputs, print_differences
 from castiron.cli.peers import Peer
 from castiron.cli.terminal import print_json
@@ -46,7 +46,7 @@ def command(
       castiron compare model.iron model.onnx --input @inputs.npz --tolerance 1e-5
     """
     with castiron.load(path, **loading) as model:
-        call = Call(model, function, given)
+        call = ModelCall(model, function, given)
         call.make_up(dims, shapes, loading["seed"])
         outputs = call.run()
     peer = Peer(source, loading["threads"])

@@ -10,6 +10,7 @@ from castiron.cli.page import render_page
 from castiron.cli.summary import part_sizes, port_rows, versions
 from castiron.cli.terminal import print_json, print_table
 from castiron.errors import InputError
+from castiron.filesystem.writing import find_same_file, is_stream, write_output
 from castiron.format import text
 from castiron.format.container import Container, naming, open_container
 from castiron.format.text import printable
@@ -63,11 +64,14 @@ def command(path: Path, form: str, html: Path | None, open_size: int, as_json: b
     with naming(path):
         if html:
             page = path.with_suffix(".html") if html == _BESIDE else html
-            _write_page(page, path, render_page(path.name, container, open_size))
+            if find_same_file(page, [path]):
+                fix = "give --html another path"
+                raise InputError("the page would replace the file that it describes", where=str(page), fix=fix)
+            write_output(page, render_page(path.name, container, open_size).encode(errors="replace"))
             if as_json:
                 print_json({"path": str(page)})
             else:
-                click.echo(f"Wrote {printable(str(page))}")
+                click.echo(f"Wrote {printable(str(page))}", err=is_stream(page))
         elif as_json or form == "json":
             print_json(
                 text.as_data(container.program) | {"versions": versions(container), "sizes": part_sizes(container)}
@@ -76,16 +80,6 @@ def command(path: Path, form: str, html: Path | None, open_size: int, as_json: b
             _summarize(container)
         else:
             click.echo(text.as_text(container.program, annotated=form == "annotated"), nl=False)
-
-
-def _write_page(page: Path, inspected: Path, content: str) -> None:
-    fix = "give --html another path"
-    try:
-        if page.exists() and page.samefile(inspected):
-            raise InputError("the page would replace the file that it describes", where=str(page), fix=fix)
-        page.write_text(content, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write the page: {error.strerror}", where=str(page), fix=fix) from None
 
 
 def _summarize(container: Container) -> None:

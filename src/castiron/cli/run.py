@@ -8,9 +8,9 @@ import click
 
 import castiron
 from castiron.cli import options
-from castiron.cli.calls import Call
+from castiron.cli.calls import ModelCall
 from castiron.cli.differences import compare_outputs, print_differences
-from castiron.cli.tensors import Array, flatten, plan_output, read_values, write_arrays
+from castiron.cli.tensors import Array, files_among, flatten, plan_outputs, read_values, write_arrays
 from castiron.cli.terminal import print_json, print_table, type_of
 
 _SHOWN_VALUES: Final = 12
@@ -59,14 +59,15 @@ def command(
     if not expect:
         options.refuse_if_given("tolerance", "needs --expect")
     with castiron.load(path, **loading) as model:
-        call = Call(model, function, given)
+        call = ModelCall(model, function, given)
         if make_up:
             call.make_up(dims, shapes, loading["seed"])
         call.require_all_inputs()
-        files = [plan_output(text, call.output_ports) for text in targets]
+        inputs = [path, *call.input_files, *files_among(expect, call.output_ports)]
+        files = plan_outputs(targets, call.output_ports, inputs)
         expected = read_values(expect, call.output_ports, "output")
         outputs = call.run()
-    for file, names in files:
+    for file, names in files.items():
         write_arrays(file, flatten({name: outputs[name] for name in names}))
     differences = compare_outputs(outputs, expected, tolerance)
     arrays = flatten(outputs)

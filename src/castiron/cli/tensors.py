@@ -7,11 +7,13 @@ import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Final
+from types import SimpleNamespace
+from typing import IO, Any, Final
 
 import numpy as np
 
-from castiron.errors import InputError, RunError
+from castiron.errors import InputError
+from castiron.filesystem.writing import explaining_failure, find_same_file, write_output
 from castiron.format.dtypes import DType
 from castiron.format.program import Port
 
@@ -31,8 +33,7 @@ def read_values(texts: Sequence[str], ports: Sequence[Port], role: str) -> dict[
     values: dict[str, Any] = {}
     for text in texts:
         name, body = _split_name(text, ports)
-        # A shell leaves the ~ in x=@~/file alone.
-        found = _read(Path(os.path.expanduser(body[1:])), name, by_name) if body.startswith("@") else [(name, body)]
+        found = _read(_path_of(body), name, by_name) if body.startswith("@") else [(name, body)]
         for own_name, value in found:
             if own_name is None:
                 own_name = next((port.name for port in ports if port.name not in values), None)
@@ -48,6 +49,15 @@ def read_values(texts: Sequence[str], ports: Sequence[Port], role: str) -> dict[
             else:
                 values[port.name] = array
     return values
+
+
+def files_among(texts: Sequence[str], ports: Sequence[Port]) -> list[Path]:
+    """The files that `read_values` reads for these texts."""
+    return [_path_of(body) for _, body in (_split_name(text, ports) for text in texts) if body.startswith("@")]
+
+
+def _path_of(text: str) -> Path:
+    return Path(os.path.expanduser(text.removeprefix("@")))  # a shell leaves the ~ in x=@~/file alone
 
 
 def _split_name(text: str, ports: Sequence[Port]) -> tuple[str | None, str]:
@@ -184,13 +194,29 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Array]:
     return arrays
 
 
-def plan_output(text: str, ports: Sequence[Port]) -> tuple[Path, list[str]]:
-    """The file and the outputs that go into it. This comes before the run, which may be long."""
+def plan_outputs(texts: Sequence[str], ports: Sequence[Port], inputs: Sequence[Path]) -> dict[Path, list[str]]:
+    """Each file, with the outputs that go into it. This comes before the run, which may be long."""
+    files: dict[Path, list[str]] = {}
+    for text in texts:
+        path, names = _plan_output(text, ports)
+        if clash := find_same_file(path, inputs):
+            cause = f"the output would replace {clash}, which this command reads"
+            raise InputError(cause, where=str(path), fix="give --output another path")
+        if find_same_file(path, files):
+            fix = "give each its own file, or write them all with one --output FILE.npz"
+            raise InputError("two outputs would be written to this one file", where=str(path), fix=fix)
+        with explaining_failure(path):
+            os.stat(path.parent)
+        files[path] = names
+    return files
+
+
+def _plan_output(text: str, ports: Sequence[Port]) -> tuple[Path, list[str]]:
     name = max((port.name for port in ports if text.startswith(f"{port.name}=")), key=len, default=None)
     if name is None and (unknown := re.match(r"([^/]+)=", text)):
         fix = f"use one of {[port.name for port in ports]}, or put ./ before a file that has = in its name"
         raise InputError(f"the model has no output {unknown[1]!r}", where=repr(text), fix=fix)
-    path = Path(os.path.expanduser((text if name is None else text[len(name) + 1 :]).removeprefix("@")))
+    path = _path_of(text if name is None else text[len(name) + 1 :])
     chosen = [port for port in ports if name in (None, port.name)]
     if path.suffix not in (".npy", ".npz"):
         raise InputError("outputs can be written as .npy or .npz", where=str(path), fix="end the name with one of them")
@@ -203,15 +229,17 @@ def plan_output(text: str, ports: Sequence[Port]) -> tuple[Path, list[str]]:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     stored = {name: a if hasattr(np, a.dtype.name) else a.view((np.void, a.itemsize)) for name, a in arrays.items()}
-    try:
-        if path.suffix == ".npy":
-            (only,) = stored.values()
-            np.save(path, only)
-            return
+
+    def write_npy(file: IO[bytes]) -> None:
+        (only,) = stored.values()
+        # Given a real file, numpy writes through C's stdio, which needs to seek and loses the cause of a failure.
+        np.lib.format.write_array(SimpleNamespace(write=file.write), only)
+
+    def write_npz(file: IO[bytes]) -> None:
         # numpy.savez would take outputs named `file` or `allow_pickle` for its own parameters.
-        with zipfile.ZipFile(path, "w") as archive:
+        with zipfile.ZipFile(file, "w") as archive:
             for name, array in stored.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array)
-    except OSError as error:
-        raise RunError(f"cannot write it: {error.strerror}", where=str(path), fix="choose another place") from None
+
+    write_output(path, write_npy if path.suffix == ".npy" else write_npz)

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Final, Literal
 
 from castiron.compiler.driver import Settings, compile_models
-from castiron.compiler.graph.read import Source, read_model
+from castiron.compiler.graph.read import DATA_FILES, NAMED_DATA_FILES, Source, read_model
 from castiron.compiler.graph.signature import Dimension, check_options
 from castiron.compiler.ops.registry import Lowering
+from castiron.compiler.output_files import OutputFiles
 from castiron.compiler.targets.vulkan.custom import BoundKernel, SpirvKernel
 from castiron.errors import CompileError
-from castiron.format import archive, spirv
+from castiron.format import spirv
 from castiron.format.levels import LEVELS, Level
 from castiron.runtime.cpu.features import missing_features
 
@@ -41,17 +42,14 @@ def compile(
     if precision not in _PRECISIONS:
         raise CompileError(f"the precision {precision!r} is unknown", fix=f"use one of {', '.join(_PRECISIONS)}")
     sources = source if isinstance(source, Mapping) else {"main": source}
-    _check_paths(sources.values(), archive.destination(path), dump)
+    output_files, model_paths = OutputFiles(path, dump), _paths_among(sources.values())
+    output_files.protect(model_paths, "its own model")
     if not (progress is None or callable(progress)):
         raise CompileError(f"{progress!r} cannot be called", where="progress", fix="give a function, such as print")
     outputs = None if outputs is None else _names("outputs", outputs)
     custom_ops = _names("custom_ops", custom_ops or ())
     lowerings = _bind(kernels or {}, custom_ops, levels)
     report = progress or (lambda step: None)
-
-    def write_dump(name: str, content: Callable[[], str | bytes]) -> None:
-        if dump is not None:
-            _write_into(Path(dump), name, content())
 
     settings = Settings(
         levels=levels,
@@ -68,26 +66,20 @@ def compile(
     report("reading the model")
     models = {name: read_model(each, outputs, settings.custom_ops) for name, each in sources.items()}
     check_options([model.graph for model in models.values()], settings.dims, settings.shapes)
-    compile_models(models, settings, write_dump, report).save(path)
+    for model in models.values():
+        output_files.protect(model.meta[NAMED_DATA_FILES], "its own model's external data")
+        output_files.limit_readers(list(model.meta[DATA_FILES].values()))
+    output_files.limit_readers(model_paths)
+    output_files.protect([Path(kernel.path) for kernel in (kernels or {}).values()], "one of its kernels")
+    output_files.protect_other_models()
+    output_files.save(compile_models(models, settings, output_files.write_dump, report))
 
 
-def _write_into(folder: Path, name: str, data: str | bytes) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
-    except OSError as error:
-        cause = f"cannot write the dump: {error.strerror}"
-        raise CompileError(cause, where=str(folder), fix="name a folder that can be written to") from error
-
-
-def _check_paths(sources: Iterable[Source], path: Path, dump: object) -> None:
-    if not isinstance(dump, str | os.PathLike | None) or "\0" in str(dump):
-        raise CompileError(f"{dump!r} is not a path", where="dump", fix="name a folder")
-    for source in (each for each in sources if isinstance(each, str | os.PathLike)):
-        if "\0" in str(source):
-            raise CompileError("the model's path has a null character", fix="give a path, or the model as bytes")
-        if os.path.realpath(source) == os.path.realpath(path):
-            raise CompileError("the compiled file would replace its own model", where=str(path), fix="end it in .iron")
+def _paths_among(sources: Iterable[Source]) -> list[Path]:
+    paths = [Path(each) for each in sources if isinstance(each, str | os.PathLike)]
+    if any("\0" in str(path) for path in paths):
+        raise CompileError("the model's path has a null character", fix="give a path, or the model as bytes")
+    return paths
 
 
 def _names(option: str, given: str | Iterable[str]) -> list[str]:

@@ -1,18 +1,14 @@
 """Writes a .iron file: a header, and then a ZIP archive whose members are stored whole and aligned."""
 
-import os
 import struct
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import IO, Any, Final, NamedTuple
 
 import flatbuffers
 import numpy as np
 
-from castiron.errors import CompileError
 from castiron.format import schema_generated
 from castiron.format.container import HEADER, MAGIC, SEGMENT_ALIGNMENT
 from castiron.format.tables import BYTECODE, COLUMNS, IDENTIFIER, Array
@@ -59,42 +55,6 @@ def write_archive(file: IO[bytes], tables: Mapping[str, Array], segments: Sequen
         _write_member(archive, file, METADATA_MEMBER, offset, [metadata])
         for segment, row in zip(segments, placed.tolist(), strict=True):
             _write_member(archive, file, segment.name, row[1], segment.chunks())
-
-
-def destination(path: str | os.PathLike[str]) -> Path:
-    """Finds the usual mistakes, so that they can be reported before a long compile."""
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-        raise CompileError(f"expected the path of the file to write, not {path!r}")
-    path = Path(path)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise CompileError("this is not a regular file", where=str(path), fix="give another path to write to")
-    try:
-        os.stat(path.parent)
-    except OSError as error:
-        raise _cannot_write(path, error) from error
-    return path
-
-
-def _cannot_write(path: Path, error: OSError) -> CompileError:
-    fix = "check that the folder exists, can be written to and has room"
-    return CompileError(f"cannot write the file: {error.strerror}", where=str(path), fix=fix)
-
-
-def save_atomically(path: str | os.PathLike[str], write: Callable[[IO[bytes]], None]) -> None:
-    """Whatever happens, `path` is afterwards the old file or the whole new one."""
-    path = destination(path)
-    temporary = path.parent / f".castiron-{uuid.uuid4().hex}.tmp"
-    try:
-        with temporary.open("xb") as file:
-            try:
-                write(file)
-                file.flush()
-                os.fsync(file.fileno())
-                temporary.replace(path)
-            finally:
-                temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise _cannot_write(path, error) from error
 
 
 def encode_tables(tables: Mapping[str, Array]) -> bytes:

@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from castiron.errors import CompileError, Error, InputError
+from castiron.filesystem.permissions import readers_of
+from castiron.filesystem.writing import check_destination, explaining_failure, find_same_file, write_atomically
 from castiron.format.container import MAGIC
 from castiron.onnxruntime import options
 from castiron.onnxruntime.cache import Cache
@@ -153,11 +155,13 @@ class InferenceSession:
         if self._description["data_files"]:
             warnings.warn("optimized_model_filepath is ignored for a model with external data", stacklevel=3)
             return
-        from castiron.format.archive import save_atomically
-
-        data = model if isinstance(model, bytes) else model.read_bytes()
+        sources = [model] if isinstance(model, Path) else []
         with _as_onnxruntime_errors():
-            save_atomically(path, lambda file: file.writelines([data]))
+            destination = check_destination(path, CompileError)
+            if not find_same_file(destination, sources):
+                with explaining_failure(destination, CompileError):
+                    data = model if isinstance(model, bytes) else model.read_bytes()
+                    write_atomically(destination, data, readers_of(sources, destination.parent))
 
 
 def compile_options(description: Description, dims: Mapping[str, int], precision: str | None) -> dict[str, Any]:

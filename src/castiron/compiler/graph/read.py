@@ -25,6 +25,9 @@ NEWEST_OPSET: Final = 29
 DATA_FILES: Final = "data files"
 """The key in a model's `meta` of the external data that it uses: a path for each location."""
 
+NAMED_DATA_FILES: Final = "named data files"
+"""The key of every path that its external data may be at, with the data that the kept outputs do not need."""
+
 
 class UnsupportedError(CompileError):
     """The model has operators that castiron does not know."""
@@ -57,6 +60,7 @@ def read_model(source: Source, outputs: Sequence[str] | None, custom_ops: Collec
     )
     model.graph.name, model.graph.doc_string = text(proto.graph.name), text(proto.graph.doc_string)
     model.meta[DATA_FILES] = weights.files
+    model.meta[NAMED_DATA_FILES] = weights.named_files(proto)
     _refuse_unsupported(model, custom_ops)
     for node in model.graph.all_nodes():
         if qualified_name(node) not in custom_ops:

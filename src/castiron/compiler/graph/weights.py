@@ -3,13 +3,14 @@
 import math
 import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import Message
 
 from castiron.compiler.graph import files
 from castiron.compiler.graph.node import NOT_COMPUTED, dtype_of
@@ -76,6 +77,14 @@ class Weights:
 
         return _lazy(dense, dtype, shape)
 
+    def named_files(self, model: onnx.ModelProto) -> list[Path]:
+        """Every place where the model may have external data, whether or not that is read."""
+        if self._model_path is None:
+            return []
+        entries = (entry for tensor in _tensors_in(model) for entry in tensor.external_data)
+        locations = {os.fsdecode(entry.value) for entry in entries if entry.key == "location"}
+        return [folder / each for folder in _data_folders(self._model_path) for each in locations if "\0" not in each]
+
     def _external(self, proto: onnx.TensorProto, size: int, where: str) -> Callable[[], Array]:
         entries = {each.key: each.value for each in proto.external_data}
         location = os.fsdecode(entries.get("location", ""))
@@ -83,11 +92,14 @@ class Weights:
             self.files[location] = self._find(location, where)
         path = self.files[location]
         try:
-            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
+            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0)
         except ValueError:
             offset = length = -1
-        if offset < 0 or length < size:
+        if offset < 0 or length < 0:
             raise CompileError("its external data has a bad offset or length", where=where, fix=_DAMAGED)
+        if length not in (0, size):  # as in ONNX Runtime, 0 leaves the length to the shape
+            cause = f"its external data has a bad offset or length: {length} bytes, where its shape needs {size}"
+            raise CompileError(cause, where=where, fix=_DAMAGED)
         if (found := path.stat().st_size) < offset + size:
             cause = f"its data file {location!r} is truncated: it has {found} of at least {offset + size} bytes"
             raise CompileError(cause, where=where, fix="download it again")
@@ -116,8 +128,7 @@ class Weights:
         )
         if "\0" in location or os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir:
             raise outside
-        # A link to a model may stand far from its data.
-        folders = [self._model_path.parent.resolve(), self._model_path.resolve().parent]
+        folders = _data_folders(self._model_path)
         folder = next((each for each in folders if os.path.lexists(each / location)), folders[0])
         path = Path(os.path.realpath(folder / location))
         if path.parent != folders[1] and not any(map(path.is_relative_to, (folder, *_blob_stores(folder)))):
@@ -133,6 +144,24 @@ class Weights:
         if start == files.LFS_POINTER:
             raise CompileError(f"its data file {location!r} is a Git LFS pointer", where=where, fix=files.LFS_FIX)
         return path
+
+
+def _data_folders(model_path: Path) -> list[Path]:
+    """A link to a model may stand far from its data."""
+    return [model_path.parent.resolve(), model_path.resolve().parent]
+
+
+def _tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """At any depth: in initializers, attributes, subgraphs and functions."""
+    pending: list[Any] = [model]
+    while pending:
+        message = pending.pop()
+        if isinstance(message, onnx.TensorProto):
+            yield message
+        elif not isinstance(message, onnx.ValueInfoProto):
+            for field, value in message.ListFields():
+                if field.message_type is not None:
+                    pending += [value] if isinstance(value, Message) else value
 
 
 def _blob_stores(folder: Path) -> list[Path]:

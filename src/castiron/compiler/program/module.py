@@ -8,6 +8,7 @@ from castiron.compiler.program.pipeline import compile_functions
 from castiron.compiler.program.script import as_python
 from castiron.compiler.program.source import Options, Source
 from castiron.errors import CompileError, LoadError
+from castiron.filesystem.writing import check_destination, explaining_failure, write_atomically
 from castiron.format import archive, tables, text
 from castiron.format.program import Program
 
@@ -30,7 +31,9 @@ class Module:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Replaces any file at `path` in one step, and only once the new one is whole."""
-        archive.save_atomically(path, self.write)
+        destination = check_destination(path, CompileError)
+        with explaining_failure(destination, CompileError):
+            write_atomically(destination, self.write)
 
     def write(self, file: IO[bytes]) -> None:
         """Streams the module into an empty file that can seek."""

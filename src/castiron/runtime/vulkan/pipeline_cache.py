@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Final
 
+from castiron.filesystem.permissions import OWNER
+from castiron.filesystem.writing import write_atomically
 from castiron.runtime.vulkan.physical import PhysicalDevice
 
 KEPT_FILES: Final = 256
@@ -37,7 +39,7 @@ class CacheFile:
     def write(self, data: bytes) -> None:
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._path.write_bytes(self._digest(data) + data)  # a reader that comes too early sees only damage
+            write_atomically(self._path, self._digest(data) + data, OWNER, sync=False)  # code holds small constants
             by_age = sorted(self._path.parent.glob("*.pipelines"), key=lambda path: path.stat().st_mtime_ns)
             for path in by_age[:-KEPT_FILES]:
                 path.unlink()
