@@ -23,6 +23,7 @@ import onnxruntime
 import castiron
 from benchmarks.measure import REST_SECONDS, ROUND_SECONDS, error
 from benchmarks.workloads import Inputs, decoder_inputs, encoder_inputs, image_inputs, models_folder
+from castiron.cli.timing import time_calls
 
 
 def _static_qdq(source: Path, path: Path, samples: Callable[[], list[Inputs]], **options) -> None:
@@ -126,11 +127,7 @@ def distance(output: np.ndarray, exact: np.ndarray) -> float:
 
 def _seconds_per_call(call: Callable[[], object], clock: Callable[[], float]) -> float:
     time.sleep(REST_SECONDS)
-    start, calls = clock(), 0
-    while clock() - start < ROUND_SECONDS:
-        call()
-        calls += 1
-    return (clock() - start) / calls
+    return statistics.fmean(time_calls(call, ROUND_SECONDS, clock=clock))
 
 
 def _report(name: str, path: Path, threads: int, rounds: int) -> None:

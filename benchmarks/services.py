@@ -8,20 +8,20 @@ import statistics
 import sys
 import tempfile
 import time
-import timeit
 from pathlib import Path
 
 import castiron
 from benchmarks.catalogue import find_workload
 from benchmarks.measure import REST_SECONDS
 from benchmarks.workloads import models_folder
+from castiron.cli.timing import time_calls
 
 ROUNDS, CALLS = 7, 15
 
 
 def median_call(model, inputs) -> float:
     time.sleep(REST_SECONDS)
-    return statistics.median(timeit.repeat(lambda: model.run(inputs), number=1, repeat=CALLS))
+    return statistics.median(time_calls(lambda: model.run(inputs), at_least=CALLS))
 
 
 def median_call_in_child(model, inputs) -> float:

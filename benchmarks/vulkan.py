@@ -11,7 +11,6 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from benchmarks import iree_tools
 from benchmarks.catalogue import find_workload
 from benchmarks.measure import ROUND_SECONDS, error
 from benchmarks.workloads import Inputs, models_folder
+from castiron.cli.timing import time_calls
 
 Run = Callable[[Inputs], list[np.ndarray]]
 DEFAULT_WORKLOADS = ["minilm-1x16", "minilm-1x128", "resnet50-1"]
@@ -94,11 +94,7 @@ def _start(engine: str, job: Job) -> list[np.ndarray]:
 
 def _take_turn() -> float:
     ((run, inputs),) = _opened
-    marks = [time.perf_counter()]
-    while marks[-1] - marks[0] < ROUND_SECONDS:
-        run(inputs)
-        marks.append(time.perf_counter())
-    return float(np.median(np.diff(marks)))
+    return float(np.median(time_calls(lambda: run(inputs), ROUND_SECONDS)))
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """One engine in a process of its own. It takes (method, *arguments) on its input, and answers on its output.
 
-It imports nothing that numpy does not, so that no engine finds a part of its start-up done for it.
+Before the first call it imports nothing that numpy does not, so that no part of an engine's start-up is done for it.
 """
 
 import os
@@ -41,11 +41,9 @@ class Worker:
 
     def time(self, seconds):
         """Calls for that long, and gives the median call."""
-        marks = [time.perf_counter()]
-        while marks[-1] - marks[0] < seconds:
-            self.run(self.inputs)
-            marks.append(time.perf_counter())
-        calls = sorted(np.diff(marks).tolist())
+        from castiron.cli.timing import time_calls  # only now, since importing castiron is part of its start-up
+
+        calls = sorted(time_calls(lambda: self.run(self.inputs), seconds))
         return (calls[len(calls) // 2] + calls[(len(calls) - 1) // 2]) / 2
 
     def outputs(self):

@@ -14,6 +14,7 @@ from castiron.cli.calls import ModelCall
 from castiron.cli.peers import Peer, has_onnx_runtime
 from castiron.cli.profile import print_profile, profile_calls
 from castiron.cli.terminal import counted, duration, print_json, print_table
+from castiron.cli.timing import time_calls
 from castiron.errors import RunError
 from castiron.format.text import printable
 
@@ -70,7 +71,7 @@ def command(
         load_seconds = time.perf_counter() - began
         call = ModelCall(model, function, given)
         call.make_up(dims, shapes, loading["seed"])
-        (first_seconds,) = _time_calls(call.run, 0)
+        (first_seconds,) = time_calls(call.run)
         engines: dict[str, Callable[[], object]] = {"castiron": call.run}
         if against:
             peer, inputs = Peer(against, model.threads if on_cpu else loading["threads"]), call.declared_inputs()
@@ -95,15 +96,6 @@ def command(
         print_profile(kernels)
 
 
-def _time_calls(run: Callable[[], object], seconds: float) -> list[float]:
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while (began := time.perf_counter()) < end or not times:
-        run()
-        times.append(time.perf_counter() - began)
-    return times
-
-
 def _take_turns(engines: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, Any]:
     """A machine's speed drifts, so two engines are compared round by round."""
     rounds: dict[str, list[list[float]]] = {name: [] for name in engines}
@@ -111,7 +103,7 @@ def _take_turns(engines: Mapping[str, Callable[[], object]], seconds: float) -> 
         for name, run in engines.items():
             if len(engines) > 1:
                 time.sleep(_REST_SECONDS)
-            rounds[name].append(_time_calls(run, seconds / _ROUNDS))
+            rounds[name].append(time_calls(run, seconds / _ROUNDS))
     report: dict[str, Any] = {"engines": {name: _statistics(turns) for name, turns in rounds.items()}}
     if len(engines) > 1:
         ours, theirs = (map(statistics.median, turns) for turns in rounds.values())

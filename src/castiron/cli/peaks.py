@@ -1,11 +1,11 @@
 """The most that this machine's cores can multiply and read, measured with two small kernels."""
 
-import time
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
 import numpy as np
 
+from castiron.cli.timing import time_calls
 from castiron.errors import RunError
 from castiron.format.levels import Level
 from castiron.format.native import Space
@@ -95,9 +95,4 @@ def _fastest(executable: CpuExecutable, entry: int, tasks: int, memory: np.ndarr
     run = executable.prepare(
         commands, operands, (-1, 0), np.empty(0, np.int64), 1, lambda threads: (), lambda *_: RunError("no peak")
     )
-    times = []
-    for _ in range(_TRIES):
-        began = time.perf_counter()
-        run(memory)
-        times.append(time.perf_counter() - began)
-    return min(times)
+    return min(time_calls(lambda: run(memory), at_least=_TRIES))

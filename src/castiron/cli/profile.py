@@ -1,6 +1,6 @@
 """Where a call's time goes, kernel by kernel."""
 
-import time
+import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 from castiron.cli.peaks import Peaks, measure_peaks
 from castiron.cli.sizes import SizeFunctions, kernel_names
 from castiron.cli.terminal import duration, print_table
+from castiron.cli.timing import time_calls
 from castiron.format.levels import LEVELS, level_of
 from castiron.format.signatures import TENSOR
 from castiron.format.tables import Array
@@ -45,15 +46,15 @@ def profile_calls(model: Model, run: Callable[[], object], seconds: float) -> Pr
     module = model._open_module()
     code, program = module.executable, module.program
     if not isinstance(code, CpuCode):
-        return Profile(_mean_call(run, seconds)[0], [], None)
+        return Profile(statistics.fmean(time_calls(run, seconds)), [], None)
     code.driver.profile = True
-    mean, calls = _mean_call(run, seconds)
+    times = time_calls(run, seconds)
     code.driver.profile = False
 
     variant = next(each for each in program.variants if each.target == module.target)
     kernels = kernel_names(program, variant)
     commands = [
-        CommandTime(kernels[entry], program.pools.text(source), total / calls, *work)
+        CommandTime(kernels[entry], program.pools.text(source), total / len(times), *work)
         for function, works in _work_of_one_call(module, run, model.threads).items()
         for (entry, _, _, source, _), total, work in zip(
             module.command_lists[function].commands.tolist(),
@@ -63,16 +64,7 @@ def profile_calls(model: Model, run: Callable[[], object], seconds: float) -> Pr
         )
         if total
     ]
-    return Profile(mean, commands, measure_peaks(LEVELS[level_of(variant.target)], model.threads))
-
-
-def _mean_call(run: Callable[[], object], seconds: float) -> tuple[float, int]:
-    began, calls = time.perf_counter(), 0
-    while True:
-        run()
-        calls += 1
-        if (elapsed := time.perf_counter() - began) >= seconds:
-            return elapsed / calls, calls
+    return Profile(statistics.fmean(times), commands, measure_peaks(LEVELS[level_of(variant.target)], model.threads))
 
 
 def _work_of_one_call(module: LinkedModule, run: Callable[[], object], threads: int) -> dict[int, Array]:
