@@ -1,9 +1,13 @@
 import errno
+import hashlib
 import os
 import platform
 import shutil
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,9 +16,11 @@ import pytest
 import castiron
 import castiron.onnxruntime as ort
 from castiron.format.levels import LEVELS
+from castiron.onnxruntime import digests
 from castiron.onnxruntime.cache import Cache
 from castiron.runtime.cpu.features import missing_features
 from cli.commandline import invoke, report
+from filesystem.accounts import in_a_folder_with_the_usual_umask, mode_of  # noqa: F401
 from machine import RUNNABLE
 from module.sources import parse
 from onnxruntime_api.stand_in import cache_folder, compilations, python, save_adder  # noqa: F401
@@ -56,16 +62,85 @@ def test_new_weights_are_noticed_even_with_the_same_size_and_time(tmp_path, exte
         assert addend(save_adder(tmp_path / "model.onnx", value, external=external)) == value
 
 
-def test_a_change_between_the_samples_is_noticed_by_its_time(tmp_path):
+def test_a_small_change_in_place_is_noticed_even_with_the_same_time(tmp_path):
     path = save_adder(tmp_path / "model.onnx", size=1 << 16, external=True)
     addend(path)
     with (tmp_path / "weights.bin").open("r+b") as file:
         file.seek(8000)
         file.write(np.float32(9).tobytes())
+    os.utime(tmp_path / "weights.bin", (1, 1))
     assert ort.InferenceSession(path).run(None, {"x": np.zeros(1 << 16, np.float32)})[0][2000] == 9
     (tmp_path / "weights.bin").unlink()
     with pytest.raises(castiron.CompileError, match="is missing"):
         ort.InferenceSession(path)
+
+
+def test_a_new_head_between_large_weights_is_noticed():
+    same = np.eye(512, dtype=np.float32)
+    graph = "g (float[1,512] x) => (float[1,10] y) { a = MatMul(x, w0)  b = MatMul(a, w1)  y = MatMul(b, head) }"
+    for value in (1, 2):
+        onnx.save(parse(graph, w0=same, head=np.full((512, 10), value, np.float32), w1=same), "m.onnx")
+        os.utime("m.onnx", (1, 1))  # as Nix, Bazel and reproducible images do
+        assert ort.InferenceSession("m.onnx").run(None, {"x": same[:1]})[0][0, 0] == value
+
+
+def test_writes_through_a_mapping_are_noticed(tmp_path):
+    path = save_adder(tmp_path / "model.onnx", external=True)
+    weights = np.memmap(tmp_path / "weights.bin", np.float32, "r+")
+    for value in (2, 3):
+        weights[:] = value
+        assert addend(path) == value
+
+
+def freeze_times(monkeypatch, changed_ns):
+    """As on a file system whose clock has not ticked. `changed_ns` gives the time of change from the real one."""
+    real = digests.Stamp
+    monkeypatch.setattr(digests, "Stamp", lambda device, inode, *rest: real(0, 0, *rest[:2], changed_ns(rest[2])))
+
+
+@pytest.mark.parametrize("changed_ns", [10**9, 2**62 + 1], ids=["whole seconds", "in the future"])
+def test_times_that_cannot_show_a_change_are_not_trusted(tmp_path, monkeypatch, changed_ns):
+    freeze_times(monkeypatch, lambda real: changed_ns)
+    for value in (1, 2):
+        assert addend(save_adder(tmp_path / "model.onnx", value)) == value
+
+
+def test_a_change_within_the_tick_of_the_last_one_is_noticed(model, monkeypatch):
+    now = time.time_ns() | 1
+    freeze_times(monkeypatch, lambda real: now)
+    monkeypatch.setattr(
+        digests, "time", SimpleNamespace(time_ns=lambda: now, sleep=lambda _: save_adder(model, 2, 4096))
+    )
+    assert (
+        digests.HashedFile(model, Cache()).digest == hashlib.sha256(save_adder(model, 2, 4096).read_bytes()).hexdigest()
+    )
+
+
+def test_a_change_that_is_undone_during_compiling_is_not_kept(model, monkeypatch):
+    real = castiron.compile
+
+    def compile_another_once(source, *args, **options):
+        monkeypatch.setattr(castiron, "compile", real)
+        real(save_adder(source, 2, 4096), *args, **options)
+        save_adder(source, 1, 4096)
+
+    monkeypatch.setattr(castiron, "compile", compile_another_once)
+    assert addend(model) == addend(model) == 1
+
+
+def test_a_call_that_compiles_minds_only_the_content():
+    def save(operator):
+        graph = f"g (float[n] a, float[n] b) => (float[n] y, float[n] z) {{ y = {operator}(a)  z = Neg(b) }}"
+        onnx.save(parse(graph), "m.onnx")
+
+    save("Neg")
+    first, second = ort.InferenceSession("m.onnx"), ort.InferenceSession("m.onnx")
+    feeds = {"a": [1], "b": [1, 2]}
+    save("Abs")
+    with pytest.raises(castiron.Error, match="has changed"):
+        first.run(None, feeds)
+    save("Neg")
+    assert second.run(["y"], feeds)[0] == -1
 
 
 def test_a_model_that_changes_while_it_is_compiled_is_not_kept(model, monkeypatch):
@@ -87,6 +162,59 @@ print(ort.InferenceSession(sys.argv[1]).run(None, dict(x=[0, 0, 0, 0]))[0][0])
 assert not [name for name in sys.modules if name.startswith(("castiron.compiler", "onnx", "llvmlite", "zipfile"))]
 """
     assert python(code, path) == "3.0"
+
+
+def test_a_cache_in_an_image_serves_other_inodes_and_then_skips_the_hashing(tmp_path, compilations, monkeypatch):
+    (tmp_path / "app").mkdir()
+    invoke("cache", "warm", save_adder(tmp_path / "app/model.onnx", 3, external=True), "--target", RUNNABLE[0])
+    for folder in ("app", "cache"):
+        shutil.copytree(shutil.move(folder, f"built-{folder}"), folder)
+    assert addend("app/model.onnx") == 3
+    monkeypatch.delattr(hashlib, "file_digest")
+    assert addend("app/model.onnx") == 3 and len(compilations) == 1
+
+
+def entry_modes():
+    return sorted(mode_of(entry.path) for entry in Cache().entries())
+
+
+@pytest.mark.parametrize("restricted", ["home", "home/model.onnx", "home/weights.bin"])
+@pytest.mark.parametrize(("kept", "mode"), [(0o777, 0o644), (0o770, 0o640), (0o700, 0o600)])
+@pytest.mark.parametrize("is_cached_first", [False, True])
+def test_an_entry_has_no_more_readers_than_its_source(tmp_path, compilations, restricted, kept, mode, is_cached_first):
+    (tmp_path / "home").mkdir()
+    path = save_adder(tmp_path / "home/model.onnx", external=True)
+    os.chmod("home/weights.bin", 0o644)
+    if is_cached_first:
+        invoke("cache", "warm", path, "--precision", "high", "--target", RUNNABLE[0])
+    os.chmod(restricted, mode_of(restricted) & kept)
+    assert addend(path) == 1
+    assert entry_modes() == [mode] * (1 + is_cached_first)
+
+
+def test_a_model_that_is_moved_out_of_sight_takes_its_entry_along(model):
+    addend(model)
+    os.mkdir("private", 0o700)
+    moved = shutil.move(model, "private")
+    save_adder(model, 2)
+    assert addend(moved) == 1 and entry_modes() == [0o600]
+
+
+def test_bytes_are_private_until_a_public_file_is_warmed(model, cache_folder, compilations):
+    addend(model.read_bytes())
+    assert entry_modes() == [0o600]
+    assert [mode_of(path) for path in cache_folder.glob("notes/*") if b"inputs" in path.read_bytes()] == [0o600]
+    invoke("cache", "warm", model, "--target", RUNNABLE[0])
+    os.chmod(shutil.copy(model, "private.onnx"), 0o600)
+    assert addend("private.onnx") == addend(model.read_bytes()) == 1 and len(compilations) == 1
+    assert {mode_of(path) for path in cache_folder.rglob("*")} == {0o644, 0o755}
+
+
+def test_another_users_private_entry_is_left_alone(model, monkeypatch):
+    addend(model.read_bytes())
+    (entry,) = Cache().entries()
+    monkeypatch.setattr(os, "access", lambda *args, **kwargs: False)  # a mode would not stop root
+    assert not Cache().is_whole(entry) and entry.path.exists()
 
 
 def _flip_a_weight(content):
@@ -178,6 +306,7 @@ def test_a_read_only_cache_serves_what_it_has(model, tmp_path, cache_folder, com
         monkeypatch.setattr(Path, name, refusing(getattr(Path, name)))
     monkeypatch.setattr(Path, "open", refusing(Path.open, lambda mode="r", *args, **kwargs: "r" not in mode))
     monkeypatch.setattr(os, "utime", refusing(os.utime))
+    monkeypatch.setattr(os, "open", refusing(os.open, lambda flags, *args, **kwargs: flags & os.O_CREAT))
     assert addend(shutil.copy(model, tmp_path / "copy.onnx")) == 1 and len(compilations) == 1
     other = save_adder(tmp_path / "other.onnx", 2)
     with pytest.warns(UserWarning, match="cannot be written to"):
@@ -191,6 +320,13 @@ def test_a_cache_folder_that_cannot_be_made_is_done_without(model, monkeypatch):
     monkeypatch.setenv("CASTIRON_CACHE_DIR", str(model / "cache"))
     with pytest.warns(UserWarning, match="cannot be written to"):
         assert addend(model) == 1
+
+
+def test_no_folder_at_all_can_be_written_to(model, monkeypatch):
+    monkeypatch.setenv("CASTIRON_CACHE_DIR", str(model / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(model / "temporary"))
+    with pytest.warns(UserWarning), pytest.raises(castiron.Error, match="neither can a temporary one"):
+        addend(model)
 
 
 def test_warm_list_and_clear(model, cache_folder, compilations, monkeypatch):

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import tempfile
 
 import numpy as np
 import onnx
@@ -183,6 +184,41 @@ def test_a_session_that_has_just_compiled_can_be_pickled(tmp_path, monkeypatch, 
     session = pickle.loads(pickled)
     assert_same(session.run(None, {"x": X}), [X + 1])
     assert session._model.threads == 3 and len(compilations) == 1
+
+
+@pytest.mark.parametrize("replaced", ["model.onnx", "weights.bin", "model.iron"])
+def test_a_pickled_session_refuses_a_replaced_file(tmp_path, replaced):
+    def save(addend):
+        path = save_adder(tmp_path / "model.onnx", addend, external=replaced == "weights.bin")
+        if replaced == "model.iron":
+            castiron.compile(path, path := tmp_path / replaced, target="host")
+        return path
+
+    pickled = pickle.dumps(ours.InferenceSession(save(1)))
+    save(2)
+    with pytest.raises(castiron.LoadError, match="has been replaced"):
+        pickle.loads(pickled)
+    save(1)
+    assert_same(pickle.loads(pickled).run(None, {"x": X}), [X + 1])
+
+
+def test_compiled_bytes_need_no_temporary_folder(tmp_path, monkeypatch):
+    castiron.compile(save_adder(tmp_path / "model.onnx"), tmp_path / "model.iron", target="host")
+    data = (tmp_path / "model.iron").read_bytes()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert_same(ours.InferenceSession(data).run(None, {"x": X}), [X + 1])
+    with pytest.raises(castiron.Error, match=r"the model's data: .*cut short"):
+        ours.InferenceSession(data[:100])
+
+
+def test_the_saved_copy_is_as_private_as_the_model_and_never_replaces_it(tmp_path):
+    path, options = save_adder(tmp_path / "model.onnx"), ours.SessionOptions()
+    path.chmod(0o600)
+    for saved in (tmp_path / "saved.onnx", path):
+        options.optimized_model_filepath = str(saved)
+        ours.InferenceSession(path, options)
+        assert saved.stat().st_mode & 0o077 == 0
+    assert path.stat().st_mtime == 1
 
 
 IMPORTS = """

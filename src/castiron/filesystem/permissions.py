@@ -61,6 +61,12 @@ def set_permissions(descriptor: int, mode: int, readers: Readers) -> None:
     os.fchmod(descriptor, mode)
 
 
+def change_readers(path: Path, mode: int, readers: Readers) -> None:
+    """For a file that exists. One that belongs to another user, or to a read-only image, stays as it is."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        set_permissions(file.fileno(), mode, readers)
+
+
 def default_mode(unused_path: Path) -> int:
     """What a new file gets there. Python cannot read the umask without changing it for every thread."""
     unused_path.touch(exist_ok=False)

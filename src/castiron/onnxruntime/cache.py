@@ -7,17 +7,20 @@ locks/XX                    held while a model whose key starts so is being comp
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import os
 import re
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from castiron.errors import Error, LoadError
+from castiron.filesystem.permissions import EVERYONE, Readers, change_readers, default_mode, readers_of
+from castiron.filesystem.writing import TEMPORARY_NAME, temporary_in, write_atomically
 from castiron.format.container import open_container
 
 FOLDER_VARIABLE: Final = "CASTIRON_CACHE_DIR"
@@ -30,7 +33,7 @@ _SEAL: Final = 10**18
 """The modification time, in ns, of a file that was found whole. Any write changes it, and so asks for a new check."""
 
 
-class Entry(NamedTuple):
+class CachedFile(NamedTuple):
     path: Path
     size: int
     last_used: float
@@ -53,7 +56,7 @@ class Cache:
 
     def note(self, key: str) -> Any:
         """None if it is missing or damaged."""
-        path = self._notes / f"{key}.json"
+        path = self.note_path(key)
         try:
             checksum, _, text = path.read_bytes().partition(b"\n")
         except OSError:
@@ -64,19 +67,36 @@ class Cache:
             os.utime(path)
         return json.loads(text)
 
-    def write_note(self, key: str, value: object) -> None:
-        """A reader that comes in between sees a wrong checksum, and so no note."""
+    def write_note(self, key: str, value: object, readers: Readers = EVERYONE) -> None:
         text = json.dumps(value).encode()
         with contextlib.suppress(OSError):
             self._notes.mkdir(parents=True, exist_ok=True)
-            (self._notes / f"{key}.json").write_bytes(b"%08x\n%s" % (zlib.crc32(text), text))
+            write_atomically(self.note_path(key), b"%08x\n%s" % (zlib.crc32(text), text), readers, sync=False)
 
-    def entries(self, key: str = "") -> list[Entry]:
-        """The models, or those with this key. The one that was used last comes first."""
+    def note_path(self, key: str) -> Path:
+        return self._notes / f"{key}.json"
+
+    def readers_of(self, files: Iterable[Path]) -> Readers:
+        return readers_of(files, self._compiled)
+
+    def restrict(self, path: Path, readers: Readers) -> None:
+        """Takes one of its files from all but these readers."""
+        with contextlib.suppress(OSError):
+            change_readers(path, path.stat().st_mode & 0o777, self.readers_of([path]) & readers)
+
+    def share(self, path: Path, readers: Readers) -> None:
+        """Gives one of its files to these readers, as far as a new file would be."""
+        with contextlib.suppress(OSError):
+            change_readers(path, default_mode(temporary_in(path.parent)), readers)
+
+    def entries(self, key: str = "") -> list[CachedFile]:
+        """The models, or those whose key starts so. The one that was used last comes first."""
         return _files(self._compiled, r"[0-9a-f]{64}\..*\.iron", key)
 
-    def is_whole(self, entry: Entry, *, is_suspect: bool = False) -> bool:
+    def is_whole(self, entry: CachedFile, *, is_suspect: bool = False) -> bool:
         """Deletes it if it is not, and otherwise counts this as a use. A suspect is checked in spite of its seal."""
+        if not os.access(entry.path, os.R_OK, effective_ids=True):
+            return False  # it is another user's
         try:
             if is_suspect or entry.path.stat().st_mtime_ns != _SEAL:
                 from castiron.format.integrity import find_damage  # brings in zipfile
@@ -90,7 +110,7 @@ class Cache:
             os.utime(entry.path, ns=(time.time_ns(), _SEAL))
         return True
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: CachedFile) -> None:
         with contextlib.suppress(OSError):
             entry.path.unlink()
 
@@ -106,17 +126,17 @@ class Cache:
             yield
 
     @contextlib.contextmanager
-    def adding(self, key: str, write: Callable[[Path], None], *, must_keep: bool) -> Iterator[Path]:
+    def adding(self, key: str, write: Callable[[Path], None], *, is_private: bool, must_keep: bool) -> Iterator[Path]:
         """Gives the new file while nobody can evict it. It is kept if the folder can be written to."""
-        limit, temporary = size_limit(), self._compiled / f".castiron-{os.urandom(16).hex()}.tmp"
+        limit, temporary = size_limit(), temporary_in(self._compiled)
         try:
             try:
                 self._compiled.mkdir(parents=True, exist_ok=True)
-                temporary.touch()
+                temporary.touch(0o600 if is_private else 0o666)  # the compiled file takes over its mode
                 write(temporary)
             except (OSError, Error) as error:
                 reason = error if isinstance(error, OSError) else error.__cause__
-                if not isinstance(reason, OSError):
+                if not isinstance(reason, OSError) or (isinstance(error, Error) and error.where != str(temporary)):
                     raise
                 cause = f"the cache folder {str(self.folder)!r} cannot be written to ({reason.strerror})"
                 fix = f"set {FOLDER_VARIABLE} to another folder, or fill this one beforehand with `castiron cache warm`"
@@ -132,7 +152,11 @@ class Cache:
                 temporary.unlink()
         import tempfile
 
-        with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+        try:
+            fallback = tempfile.TemporaryDirectory(prefix="castiron-")
+        except OSError as error:
+            raise Error(f"{cause}, and neither can a temporary one ({error.strerror})", fix=fix) from None
+        with fallback as folder:
             write(Path(folder, "model.iron"))
             yield Path(folder, "model.iron")
 
@@ -144,7 +168,7 @@ class Cache:
         self._evict(limit, spared=[entry.path for entry in self.entries(key)[:1]])
 
     def _evict(self, limit: int, spared: Collection[Path] = ()) -> None:
-        for entry in _files(self._compiled, r"\.castiron-[0-9a-f]+\.tmp"):
+        for entry in _files(self._compiled, TEMPORARY_NAME) + _files(self._notes, TEMPORARY_NAME):
             if time.time() - entry.last_used > _ABANDONED:
                 self.remove(entry)
         # Notes are small and spare much work, so they go last; but they may not crowd out the models.
@@ -163,6 +187,10 @@ class Cache:
             raise Error("its files cannot be deleted", where=str(self.folder), fix="run this as the folder's owner")
 
 
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
 def size_limit() -> int:
     text = os.environ.get(SIZE_VARIABLE) or _DEFAULT_SIZE
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.strip().upper())):
@@ -170,12 +198,12 @@ def size_limit() -> int:
     return int(float(match[1]) * 1024 ** ["", "K", "M", "G", "T"].index(match[2]))
 
 
-def _files(folder: Path, pattern: str, prefix: str = "") -> list[Entry]:
+def _files(folder: Path, pattern: str, prefix: str = "") -> list[CachedFile]:
     found = []
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):
             if name.startswith(prefix) and re.fullmatch(pattern, name):
                 with contextlib.suppress(OSError):
                     status = (folder / name).stat()
-                    found.append(Entry(folder / name, status.st_size, max(status.st_atime, status.st_mtime)))
+                    found.append(CachedFile(folder / name, status.st_size, max(status.st_atime, status.st_mtime)))
     return sorted(found, key=lambda entry: -entry.last_used)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from castiron.errors import CompileError, Error, InputError
+from castiron.errors import CompileError, Error, InputError, LoadError
 from castiron.filesystem.permissions import readers_of
 from castiron.filesystem.writing import check_destination, explaining_failure, find_same_file, write_atomically
 from castiron.format.container import MAGIC
@@ -28,8 +28,14 @@ class MissingInputsError(InputError, ValueError):
     """ONNX Runtime raises a ValueError for this."""
 
 
+class ReplacedFileError(exceptions.Fail, LoadError):
+    """A pickled Model raises a LoadError for this."""
+
+
 class InferenceSession:
     """Any number of threads may call it at once."""
+
+    _fingerprint: int | str | None = None  # of the model's content
 
     def __init__(
         self,
@@ -55,9 +61,11 @@ class InferenceSession:
         with _as_onnxruntime_errors():
             if _is_compiled(model):
                 self._model = _load_compiled(model, self._load_options)
+                self._require_same_model(self._model._fingerprint)
                 self._description = _description_of(self._model)
             else:
                 self._source = Source(model, Cache())
+                self._require_same_model(self._source.fingerprint)
                 self._description = self._source.description
                 self._options = compile_options(self._description, settings._dims, settings._entries.get(PRECISION_KEY))
                 if not open_ranks(self._description):
@@ -121,12 +129,20 @@ class InferenceSession:
     def disable_fallback(self) -> None:
         """There is no other provider to fall back to, so this changes nothing."""
 
-    def __getstate__(self) -> tuple[Path | bytes, SessionOptions]:
+    def __getstate__(self) -> tuple[Path | bytes, SessionOptions, int | str | None]:
         """Not the compiled file's path, since the cache may delete or rename that."""
-        return self._given, self._sess_options
+        return self._given, self._sess_options, self._fingerprint
 
-    def __setstate__(self, state: tuple[Path | bytes, SessionOptions]) -> None:
-        InferenceSession.__init__(self, *state)
+    def __setstate__(self, state: tuple[Path | bytes, SessionOptions, int | str | None]) -> None:
+        model, settings, self._fingerprint = state
+        InferenceSession.__init__(self, model, settings)
+
+    def _require_same_model(self, fingerprint: int | str) -> None:
+        if self._fingerprint not in (None, fingerprint):
+            cause = "the file or its external data has been replaced since the pickled session was made"
+            fix = "make a new session, or give each version of a model a path of its own"
+            raise ReplacedFileError(cause, where=self._model_path or "", fix=fix)
+        self._fingerprint = fingerprint
 
     def _inputs(self, *, with_default: bool) -> list[NodeArg]:
         ports = {port.name: port for port in self._model.inputs} if self._model else {}
@@ -212,12 +228,16 @@ def _is_compiled(model: Path | bytes) -> bool:
 def _load_compiled(model: Path | bytes, load_options: Mapping[str, Any]) -> Model:
     if isinstance(model, Path):
         return load(model, **load_options)
-    import tempfile
-
-    with tempfile.NamedTemporaryFile(suffix=".iron") as file:
-        file.write(model)
-        file.flush()
-        return load(file.name, **load_options)
+    try:
+        with open(os.memfd_create("model.iron"), "wb") as file:
+            file.write(model)
+            file.flush()
+            return load(f"/proc/self/fd/{file.fileno()}", **load_options)
+    except OSError as error:
+        raise LoadError(f"cannot map the model's data: {error.strerror}", fix="give the file's path") from error
+    except LoadError as error:
+        error.where = "the model's data"
+        raise
 
 
 def _description_of(model: Model) -> Description:

@@ -2,45 +2,43 @@
 
 import functools
 import hashlib
-import json
 import os
-import stat
-import time
-import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import castiron
 from castiron.errors import CompileError, LoadError
+from castiron.filesystem.permissions import OWNER, Readers
 from castiron.format.levels import LEVELS, level_of
-from castiron.onnxruntime.cache import Cache
+from castiron.onnxruntime.cache import Cache, key_of
 from castiron.onnxruntime.description import Description
+from castiron.onnxruntime.digests import HashedFile
 from castiron.runtime.cpu.features import missing_features
 from castiron.runtime.device import TARGET_VARIABLE
 from castiron.runtime.model import Model
 
-_SAMPLES: Final = 16
-_SAMPLE_BYTES: Final = 4096
+_ATTEMPTS: Final = 3
+_HALF_KEY: Final = 32
 _OLDEST_LEVEL: Final = "x86-64-v2"  # which the compiler leaves out unless it is asked
+
+
+_Result = TypeVar("_Result")
 
 
 class Source:
     def __init__(self, model: Path | bytes, cache: Cache) -> None:
         self._model, self._cache = model, cache
         self._compiler = _compiler_version()
-        self._files: dict[Path, list[int] | None] = {}  # with their stamps from before they were read
-        digest = hashlib.sha256(model).hexdigest() if isinstance(model, bytes) else self._digest(model)
-        key = _key("description", self._compiler, digest)
-        self.description: Description = cache.note(key)
-        if self.description is None:
-            castiron.compile  # noqa: B018 - says which package is missing, if one is
-            from castiron.onnxruntime.describe import describe
-
-            self.description = describe(model)
-            self._require_unchanged()
-            cache.write_note(key, self.description)
-        self._content = [digest, *map(self._data_digest, self.description["data_files"])]
+        self._files = [] if isinstance(model, bytes) else [HashedFile(model, cache)]
+        digest = hashlib.sha256(model).hexdigest() if isinstance(model, bytes) else self._files[0].digest
+        self._description_key = key_of("description", self._compiler, digest)
+        self.description: Description = cache.note(self._description_key) or self._describe()
+        if isinstance(model, Path):  # for bytes, compiling says that there is no folder to look in
+            self._files += [HashedFile(path, cache) for path in self._data_paths(model)]
+        self.fingerprint = key_of(digest, *(each.digest for each in self._files[1:]))
+        self._follow_permissions()
 
     def load(self, options: Mapping[str, Any], **load_options: Any) -> Model:
         """Compiles with these options, unless the cache has the result for this CPU."""
@@ -53,21 +51,24 @@ class Source:
             if model := self._cached(key, usable, load):
                 return model
             target = level_of(usable[0]) if forced or usable == [_OLDEST_LEVEL] else None
-            with self._cache.adding(key, functools.partial(self._compile, options, target), must_keep=False) as path:
+            with self._adding(options, target, must_keep=False) as path:
                 return load(path)
 
     def warm(self, options: Mapping[str, Any], targets: Sequence[str]) -> bool:
         """Makes sure that the cache serves all of these targets. Tells whether that took compiling."""
         key = self._key_for(options)
         with self._cache.locked(key):
+            self._share(options)
             for entry in self._cache.entries(key):
                 if set(targets) <= set(entry.targets or targets) and self._cache.is_whole(entry):
                     return False
-            with self._cache.adding(key, functools.partial(self._compile, options, targets), must_keep=True):
+            with self._adding(options, targets, must_keep=True):
                 return True
 
     def _key_for(self, options: Mapping[str, Any]) -> str:
-        return _key("compiled", self._compiler, self._content, {name: each for name, each in options.items() if each})
+        """It starts with the fingerprint, so that all that was compiled from one model can be found."""
+        key = key_of("compiled", self._compiler, self.fingerprint, _given(options))
+        return self.fingerprint[:_HALF_KEY] + key[_HALF_KEY:]
 
     def _cached(self, key: str, usable: Sequence[str], load: Callable[[Path], Model]) -> Model | None:
         entries = self._cache.entries(key)
@@ -81,63 +82,82 @@ class Source:
                             raise  # the trouble is this process's, and others still need the file
         return None
 
-    def _compile(self, options: Mapping[str, Any], target: str | Sequence[str] | None, path: Path) -> None:
-        self._require_unchanged()
-        given = {name: each for name, each in options.items() if each}
-        castiron.compile(self._model, path, target=target, **given)
-        self._require_unchanged()
+    def _adding(
+        self, options: Mapping[str, Any], target: str | Sequence[str] | None, *, must_keep: bool
+    ) -> AbstractContextManager[Path]:
+        def write(path: Path) -> None:
+            self._from_hashed_content(lambda: castiron.compile(self._model, path, target=target, **_given(options)))
+            self._note_origin(options)
+
+        is_private = isinstance(self._model, bytes)
+        return self._cache.adding(self._key_for(options), write, is_private=is_private, must_keep=must_keep)
+
+    def _describe(self) -> Description:
+        castiron.compile  # noqa: B018 - says which package is missing, if one is
+        from castiron.onnxruntime.describe import describe
+
+        description = self._from_hashed_content(lambda: describe(self._model))
+        self._cache.write_note(self._description_key, description, self._readers())
+        return description
+
+    def _from_hashed_content(self, read: Callable[[], _Result]) -> _Result:
+        """A file that was touched while it was read may have held something else for a time, so it is read again."""
+        for _ in range(_ATTEMPTS):
+            stamps = [each.require_unchanged() for each in self._files]
+            result = read()
+            if stamps == [each.require_unchanged() for each in self._files]:
+                return result
+        fix = "make the session once nothing writes to it or to its data"
+        raise CompileError("it keeps changing while it is read", where=str(self._model), fix=fix)
+
+    def _data_paths(self, model: Path) -> list[Path]:
+        return [
+            model.parent / each if os.path.lexists(model.parent / each) else Path(os.path.realpath(model)).parent / each
+            for each in self.description["data_files"]
+        ]
+
+    def _note_origin(self, options: Mapping[str, Any]) -> None:
         name = f"{len(self._model)} bytes in memory" if isinstance(self._model, bytes) else str(self._model)
-        self._cache.write_note(self._key_for(options), {"source": name, "options": given})
+        self._cache.write_note(self._key_for(options), {"source": name, "options": _given(options)})
 
-    def _require_unchanged(self) -> None:
-        for path, stamp in self._files.items():
-            if _stamp(path) != stamp:
-                raise CompileError(
-                    "it has changed since the session read it", where=str(path), fix="make a new session"
-                )
+    def _readers(self) -> Readers:
+        return self._cache.readers_of(each.path for each in self._files) if self._files else OWNER
 
-    def _data_digest(self, location: str) -> str:
-        if isinstance(self._model, bytes):
-            return ""  # compiling says that there is no folder to look in
-        beside = self._model.parent / location
-        return self._digest(beside if os.path.lexists(beside) else self._model.resolve().parent / location)
+    def _follow_permissions(self) -> None:
+        """Takes the model's entries from those who can no longer read it, here or where they were compiled from."""
+        readers = self._readers()
+        if readers.is_everyone or not self._files:
+            return
+        for entry in self._cache.entries(self.fingerprint[:_HALF_KEY]):
+            granted = self._cache.readers_of([entry.path])
+            if granted & readers != granted and granted & self._readers_of_origin(entry.key) != granted:
+                self._cache.restrict(entry.path, readers)
+                self._cache.restrict(self._cache.note_path(self._description_key), readers)
 
-    def _digest(self, path: Path) -> str:
-        """Empty for a file that cannot be read, which is for the compiler to explain."""
-        now = time.time_ns()
-        stamp = self._files[path] = _stamp(path)
-        if stamp is None:
-            return ""
-        key = _key("index", os.path.realpath(path))
-        known = self._cache.note(key)
-        if known is not None and known["stamp"] == stamp:
-            return str(known["digest"])
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        # Until its file system's clock has ticked, a file can change again and keep its time.
-        modified = stamp[1]
-        if abs(now - modified) > (20_000_000 if modified % 10**9 else 2 * 10**9):
-            self._cache.write_note(key, {"stamp": stamp, "digest": digest})
-        return digest
+    def _readers_of_origin(self, key: str) -> Readers:
+        """Nobody, unless the path that an entry was compiled from still holds this model."""
+        origin = Path((self._cache.note(key) or {}).get("source", ""))
+        if not origin.is_absolute():
+            return OWNER
+        paths = [origin, *self._data_paths(origin)]
+        if [HashedFile(path, self._cache).digest for path in paths] != [each.digest for each in self._files]:
+            return OWNER
+        return self._cache.readers_of(paths)
 
-
-def _stamp(path: Path) -> list[int] | None:
-    """Size, time and a few blocks' checksum: reproducible images give every version of a file the same time."""
-    try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            return None
-        with path.open("rb", buffering=0) as file:
-            last = max(status.st_size - _SAMPLE_BYTES, 0)
-            offsets = sorted({last * sample // (_SAMPLES - 1) for sample in range(_SAMPLES)})
-            samples = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets)
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns, zlib.crc32(samples)]
+    def _share(self, options: Mapping[str, Any]) -> None:
+        """What was compiled from bytes or from a private copy now serves all who can read this one."""
+        readers = self._readers()
+        for entry in self._cache.entries(self._key_for(options)):
+            if self._cache.readers_of([entry.path]) & readers != readers:
+                self._cache.share(entry.path, readers)
+                self._note_origin(options)
+        description = self._cache.note_path(self._description_key)
+        if self._cache.readers_of([description]) & readers != readers:
+            self._cache.share(description, readers)
 
 
-def _key(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in options.items() if each}
 
 
 @functools.cache

@@ -1,0 +1,81 @@
+"""The digest of all of a file, which is remembered for as long as the file system shows no change."""
+
+import contextlib
+import hashlib
+import os
+import stat
+import time
+from io import BufferedReader
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from castiron.errors import CompileError
+from castiron.onnxruntime.cache import Cache, key_of
+
+_TICK_NS: Final = 20_000_000  # Linux's clock for files advances at least every 10 ms
+
+
+class Stamp(NamedTuple):
+    """Any program can set the modification time, but only the system sets the time of change."""
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+class HashedFile:
+    def __init__(self, path: Path, cache: Cache) -> None:
+        self.path, self._cache = path, cache
+        self._known: tuple[Stamp, str] | None = None  # also for a cache that cannot be written to
+        self.digest, _ = self._identify()
+
+    def require_unchanged(self) -> Stamp | None:
+        """Only the content counts. Gives the stamp, which also shows a change that has been undone."""
+        digest, stamp = self._identify()
+        if digest != self.digest:
+            raise CompileError(
+                "it has changed since the session read it", where=str(self.path), fix="make a new session"
+            )
+        return stamp
+
+    def _identify(self) -> tuple[str, Stamp | None]:
+        """The digest is empty for a file that cannot be read, which is for the compiler to explain."""
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG(self.path.stat().st_mode):
+                with self.path.open("rb") as file:
+                    found = os.fstat(file.fileno())
+                    stamp = Stamp(found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+                    return self._remembered(stamp) or self._hash(file, stamp), stamp
+        return "", None
+
+    def _remembered(self, stamp: Stamp) -> str | None:
+        if self._known is None and (note := self._cache.note(self._key())):
+            self._known = Stamp(*note["stamp"]), note["digest"]
+        return self._known[1] if self._known and self._known[0] == stamp else None
+
+    def _hash(self, file: BufferedReader, stamp: Stamp) -> str:
+        is_reliable = _settle(file.fileno(), stamp)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if is_reliable:
+            self._known = stamp, digest
+            self._cache.write_note(self._key(), {"stamp": stamp, "digest": digest})
+        return digest
+
+    def _key(self) -> str:
+        return key_of("stamp", os.path.realpath(self.path))
+
+
+def _settle(descriptor: int, stamp: Stamp) -> bool:
+    """Sees to it that any later change gives the file another stamp. Tells whether that was possible."""
+    age = time.time_ns() - stamp.changed_ns
+    # Whole seconds come from a coarse clock, or from an image such as SquashFS, whose builder chose them.
+    if stamp.changed_ns % 10**9 == 0 or age < -_TICK_NS:
+        return False
+    if age < _TICK_NS:  # until the clock has ticked, a file can change again and keep its times
+        time.sleep((_TICK_NS - age) / 1e9)
+    # A write through a mapping sets the times only if the page has been written back since the last such write.
+    with contextlib.suppress(OSError):
+        os.fdatasync(descriptor)
+    return True
