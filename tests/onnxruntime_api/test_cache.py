@@ -3,6 +3,7 @@ import hashlib
 import os
 import platform
 import shutil
+import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -85,6 +86,8 @@ def test_a_new_head_between_large_weights_is_noticed():
 
 
 def test_writes_through_a_mapping_are_noticed(tmp_path):
+    if subprocess.check_output(["stat", "--file-system", "--format=%T", tmp_path]).strip() == b"tmpfs":
+        pytest.skip("tmpfs keeps no trace of such writes")
     path = save_adder(tmp_path / "model.onnx", external=True)
     weights = np.memmap(tmp_path / "weights.bin", np.float32, "r+")
     for value in (2, 3):
@@ -93,27 +96,25 @@ def test_writes_through_a_mapping_are_noticed(tmp_path):
 
 
 def freeze_times(monkeypatch, changed_ns):
-    """As on a file system whose clock has not ticked. `changed_ns` gives the time of change from the real one."""
+    """Every file of one size and modification time gets the same stamp."""
     real = digests.Stamp
-    monkeypatch.setattr(digests, "Stamp", lambda device, inode, *rest: real(0, 0, *rest[:2], changed_ns(rest[2])))
+    monkeypatch.setattr(digests, "Stamp", lambda device, inode, size, ns, _: real(0, 0, size, ns, changed_ns))
 
 
 @pytest.mark.parametrize("changed_ns", [10**9, 2**62 + 1], ids=["whole seconds", "in the future"])
 def test_times_that_cannot_show_a_change_are_not_trusted(tmp_path, monkeypatch, changed_ns):
-    freeze_times(monkeypatch, lambda real: changed_ns)
+    freeze_times(monkeypatch, changed_ns)
     for value in (1, 2):
         assert addend(save_adder(tmp_path / "model.onnx", value)) == value
 
 
 def test_a_change_within_the_tick_of_the_last_one_is_noticed(model, monkeypatch):
     now = time.time_ns() | 1
-    freeze_times(monkeypatch, lambda real: now)
-    monkeypatch.setattr(
-        digests, "time", SimpleNamespace(time_ns=lambda: now, sleep=lambda _: save_adder(model, 2, 4096))
-    )
-    assert (
-        digests.HashedFile(model, Cache()).digest == hashlib.sha256(save_adder(model, 2, 4096).read_bytes()).hexdigest()
-    )
+    freeze_times(monkeypatch, now)
+    clock = SimpleNamespace(time_ns=lambda: now, sleep=lambda _: save_adder(model, 2, 4096))
+    monkeypatch.setattr(digests, "time", clock)
+    digest = digests.HashedFile(model, Cache()).digest
+    assert digest == hashlib.sha256(save_adder(model, 2, 4096).read_bytes()).hexdigest()
 
 
 def test_a_change_that_is_undone_during_compiling_is_not_kept(model, monkeypatch):
