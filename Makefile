@@ -76,12 +76,12 @@ $(RANDOM_WEIGHTS):
 	$(MAKE) .venv/export/ready
 	.venv/export/bin/python -m benchmarks.export_models "$(@D)"
 
-# An aarch64 Python with the runtime's two packages, for qemu-user.
+# An aarch64 Python with the runtime's one package, for qemu-user.
 .venv/aarch64/ready: | .venv/full/ready
 	micromamba create --quiet --yes --prefix "$(abspath $(@D))" --channel conda-forge --platform linux-aarch64 \
 		python=3.11 sysroot_linux-aarch64
 	.venv/full/bin/pip install --quiet --target $(@D)/lib/python3.11/site-packages --python-version 3.11 \
-		--platform manylinux_2_28_aarch64 --only-binary :all: numpy flatbuffers
+		--platform manylinux_2_28_aarch64 --only-binary :all: numpy
 	@touch $@
 
 PACKAGES_demo := --editable .

@@ -37,6 +37,12 @@ def _interruptible():
     signal.signal(signal.SIGINT, before)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """A load notes there which files it has checked."""
+    os.environ["CASTIRON_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _no_forced_target(monkeypatch):
     monkeypatch.delenv("CASTIRON_TARGET", raising=False)

@@ -54,7 +54,7 @@ def test_the_wheel_compiles_and_a_bare_deployment_runs_the_result(folder):
     compile_and_compare(folder)
     assert list(folder.glob("full/lib/*/site-packages/castiron/py.typed"))
 
-    new_environment(folder, "bare", "--no-deps", wheel, "numpy", "flatbuffers")
+    new_environment(folder, "bare", "--no-deps", wheel, "numpy")
     accuracy, advice = run(folder, "bare/bin/python", "-c", SERVE).split("\n", 1)
     assert float(accuracy) > 0.97
     assert "install castiron with its dependencies" in advice

@@ -53,6 +53,7 @@ def write_instructions(folder):
         ("size_of", [matrix, 1], 3),
         ("make_shape", [4, 5], [4, 5]),
         ("tuple_getitem", [(4, 5), 1], 5),
+        ("make_keywords", ["axis", 1], {"axis": 1}),
         ("none", [], None),
         ("has_value", [None], 0),
         ("clone", [matrix], [[0, 1, 2], [3, 4, 5]]),
@@ -178,7 +179,7 @@ def write_flow(folder):
 
 
 def write_decoder(folder):
-    """State that grows in place, and an import, in a stripped file."""
+    """State that grows in place, and an import with an attribute, in a stripped file."""
     graph = """g (float[1, 2, new, 8] x, float[1, 2, old, 8] past)
         => (float[1, 2, new, 8] y, float[1, 2, all, 8] present) {
         present = Concat<axis = 2>(past, x)
@@ -193,8 +194,8 @@ def write_decoder(folder):
         calls.append(expected_call("main", parse(graph % "Neg"), {"x": normal(1, 2, length, 8) / 2, "past": past}))
         del calls[-1]["feeds"]["past"]
         past = calls[-1]["outputs"].pop("present")
-    options = {"state": {"present": "past"}, "custom_ops": ["com.example.Neg"], "strip": True}
-    write_model(folder / "decoder.iron", parse(graph % "com.example.Neg"), calls, target=CPUS, **options)
+    options = {"state": {"present": "past"}, "custom_ops": ["com.example.Scale"], "strip": True}
+    write_model(folder / "decoder.iron", parse(graph % "com.example.Scale<by = -1.0>"), calls, target=CPUS, **options)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from castiron.errors import CompileError, Error, InputError, LoadError, RunError
+from castiron.floating_point import default_float_mode as _default_float_mode
 
 if _typing.TYPE_CHECKING:
     from castiron.compiler.api import compile
@@ -50,7 +51,8 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'castiron' has no attribute {name!r}")
     try:
-        home = _importlib.import_module(f"castiron.{_HOMES[name]}")
+        with _default_float_mode():  # modules compute constants as they are imported
+            home = _importlib.import_module(f"castiron.{_HOMES[name]}")
     except ModuleNotFoundError as error:
         if not _HOMES[name].startswith("compiler") or (error.name or "").startswith("castiron"):
             raise

@@ -5,7 +5,7 @@ import sys
 import llvmlite.binding as llvm
 import pytest
 
-from castiron.compiler.targets.cpu.runner import BASELINES, build_runner, source_digest
+from castiron.compiler.targets.cpu.runner import BASELINES, IMAGES, build_image, source_digest
 from castiron.errors import LoadError
 from castiron.format.levels import LEVELS
 from castiron.runtime.cpu import features, system
@@ -15,10 +15,11 @@ from probes import in_child
 
 
 @pytest.mark.parametrize("architecture", BASELINES)
-def test_the_shipped_runner_is_current(architecture):
-    shipped = importlib.resources.files("castiron.runtime.cpu").joinpath(f"runner-{architecture}.elf").read_bytes()
-    digest = source_digest(architecture).encode()
-    assert digest in build_runner(architecture)
+@pytest.mark.parametrize("name", IMAGES)
+def test_the_shipped_code_is_current(name, architecture):
+    shipped = importlib.resources.files("castiron.runtime.cpu").joinpath(f"{name}-{architecture}.elf").read_bytes()
+    digest = source_digest(name, architecture).encode()
+    assert digest in build_image(name, architecture)
     assert digest in shipped, "build it again, as compiler/targets/cpu/runner.py says"
 
 

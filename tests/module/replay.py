@@ -28,9 +28,13 @@ def replay_program(path):
         assert repr(plain(vm[each["function"]]())) == repr(each["result"]), each["function"]
 
 
+def scale(x, by):
+    return x * by
+
+
 def replay_model(path, **options):
     """Gives the variant that ran."""
-    model = castiron.load(path, custom_ops={"com.example.Neg": np.negative}, **options)
+    model = castiron.load(path, custom_ops={"com.example.Neg": np.negative, "com.example.Scale": scale}, **options)
     state = model.new_state()
     for each in json.loads(path.with_suffix(".json").read_text()):
         try:

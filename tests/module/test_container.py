@@ -90,7 +90,7 @@ def test_inspect_prints_the_program(path):
     assert any("table" in each for each in sources)
 
 
-def test_a_load_touches_no_weights(tmp_path):
+def test_an_unchecked_load_touches_no_weights(tmp_path):
     ib = castiron.ExecBuilder()
     with ib.function("main"):
         ib.emit_ret(np.ones(32 << 20, np.uint8))
@@ -101,7 +101,7 @@ def test_a_load_touches_no_weights(tmp_path):
             mappings = file.read().split(str(tmp_path / "m.iron"))[1:]
         return sum(int(each.partition("Rss:")[2].split()[0]) for each in mappings)
 
-    vm = castiron.VirtualMachine(tmp_path / "m.iron")
+    vm = castiron.VirtualMachine(tmp_path / "m.iron", verify=False)
     assert resident_kib() <= 4096  # the kernel maps some neighbours of each page that is read
     assert vm["main"]().all()
     assert resident_kib() >= 32 << 10

@@ -2,15 +2,21 @@
 
 import json
 import os
+import shutil
+import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
-from sources import LOOKUP_FEEDS, LOOKUP_RESULT, compiled, lookup
+from sources import LOOKUP_FEEDS, LOOKUP_RESULT, compiled, lookup, parse
 
 import castiron
 from castiron.cli import verify
 from castiron.format.container import HEADER, open_container
 from castiron.format.integrity import find_damage
+from castiron.runtime import served_file
+from probes import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +91,73 @@ def test_verify_names_a_changed_weight(path, data):
         for _ in changing(path, [data.index(weight.raw_data) + len(weight.raw_data) - 1]):
             (part,) = findings(path)
             assert part.startswith("weight") and weight.name in part
+            assert is_refused(path)
+
+
+def table_of(rows):
+    table = np.random.default_rng(0).standard_normal((rows, 64), np.float32)
+    return parse("g (int64[n] ids) => (float[n, 64] y) { y = Gather(table, ids) }", table=table)
+
+
+@pytest.mark.parametrize("rows", [100, 40_000])
+@pytest.mark.parametrize("constants", ["auto", "map", "copy"])
+def test_a_load_refuses_a_changed_bit_of_any_weight(rows, constants, tmp_path):
+    path = compiled(tmp_path, table_of(rows))
+    _, offset, size, _ = open_container(path).segments[-1]
+    for _ in changing(path, np.linspace(offset, offset + size - 1, 12, dtype=int).tolist()):
+        for load in (castiron.load, castiron.VirtualMachine):
+            with pytest.raises(castiron.LoadError, match=r"damaged: weight .*table.* does not match its checksum"):
+                load(path, constants=constants)
+        assert castiron.load(path, constants=constants, verify=False).run({"ids": [0]})["y"].shape == (1, 64)
+
+
+def test_the_weights_of_a_released_file_are_checked(tmp_path):
+    path = Path(shutil.copy(Path(__file__).parent / "golden/1.0/layers.iron", tmp_path))
+    for _ in changing(path, [open_container(path).segments[-1][1]]):
+        with pytest.raises(castiron.LoadError, match="weight"):
+            castiron.load(path)
+
+
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    monkeypatch.setenv("CASTIRON_CACHE_DIR", str(tmp_path / "cache"))
+    path = compiled(tmp_path, table_of(70_000))
+    wait_until(lambda: served_file._is_settled(path.stat()))
+    return path
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """Gets an item each time that a file's weights are read."""
+    made, check = [], served_file.ServedFile._damage
+    monkeypatch.setattr(served_file.ServedFile, "_damage", lambda self: made.append(1) or check(self))
+    return made
+
+
+def test_a_large_file_is_checked_once_until_it_changes(large, checks):
+    for _ in range(3):
+        castiron.load(large).run({"ids": [0]})
+    assert len(checks) == 1
+    before = large.stat()
+    for _ in changing(large, [before.st_size // 2]):
+        os.utime(large, ns=(before.st_atime_ns, before.st_mtime_ns))
+        wait_until(lambda: served_file._is_settled(large.stat()))
+        castiron.load(large, verify=False)
+        assert is_refused(large) and is_refused(large)
+
+
+def test_a_check_within_the_tick_of_the_last_write_is_not_remembered(large, checks, monkeypatch):
+    monkeypatch.setattr(time, "time_ns", lambda: large.stat().st_ctime_ns + 1000)
+    castiron.load(large)
+    castiron.load(large)
+    assert len(checks) == 2
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_check(large, checks, monkeypatch):
+    monkeypatch.setenv("CASTIRON_CACHE_DIR", str(large / "no folder"))
+    for _ in range(2):
+        castiron.load(large).run({"ids": [0]})
+    assert len(checks) == 2
 
 
 def test_verify_survives_any_change_in_the_archive(path, data):

@@ -66,7 +66,7 @@ class OutOfSteps(BaseException):
 
 
 def run_briefly(container):
-    options = {"threads": None, "device": "cpu", "seed": 0, "constants": "auto"}
+    options = {"threads": None, "device": "cpu", "seed": 0, "constants": "auto", "verify": False}
     module = LinkedModule(container, {}, "imports", **options)
     budget = iter(range(STEPS))
 

@@ -87,10 +87,16 @@ def test_equal_contents_are_stored_once_whatever_their_shape():
 @pytest.mark.parametrize(("asked", "mode"), [("auto", "map"), ("map", "map"), ("copy", "copy")])
 def test_buffers_are_mapped_or_copied(tmp_path, asked, mode):
     weights = np.arange(3 << 20, dtype=np.float32)  # more than one staged chunk
-    path = saved(tmp_path, returning(weights))
-    vm = VirtualMachine(path, constants=asked)
+    ib = ExecBuilder()
+    with ib.function("main"):
+        ib.emit_call("host", [weights])
+        ib.emit_ret(0)
+    path = saved(tmp_path, ib)
+    views = []
+    vm = VirtualMachine(path, {"host": views.append}, constants=asked)
     assert vm.constant_buffers == (("host", weights.nbytes, mode),)
-    (view,) = vm["main"]()
+    vm["main"]()
+    (view,) = views
     np.testing.assert_array_equal(view, weights)
     assert not view.flags.writeable
     with path.open("r+b") as file:

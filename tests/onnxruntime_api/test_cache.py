@@ -51,6 +51,16 @@ def test_a_model_is_known_by_its_content_and_options(model, tmp_path, compilatio
     assert compilations[1]["precision"] == "high"
 
 
+def test_a_warm_start_leaves_the_entry_untouched(model):
+    """Otherwise every process that loads or serves it would check its weights again."""
+    addend(model)
+    (entry,) = Cache().entries()
+    before = entry.path.stat().st_ctime_ns
+    addend(model)
+    assert entry.path.stat().st_ctime_ns == before
+    assert Cache().entries()[0].last_used > entry.last_used
+
+
 def test_another_compiler_compiles_again(model, compilations, monkeypatch):
     addend(model)
     monkeypatch.setattr("castiron.onnxruntime.source._compiler_version", lambda: "other")

@@ -13,6 +13,7 @@ from castiron.compiler.ops.registry import Lowering
 from castiron.compiler.output_files import OutputFiles
 from castiron.compiler.targets.vulkan.custom import BoundKernel, SpirvKernel
 from castiron.errors import CompileError
+from castiron.floating_point import default_float_mode
 from castiron.format import spirv
 from castiron.format.levels import LEVELS, Level
 from castiron.runtime.cpu.features import missing_features
@@ -20,6 +21,7 @@ from castiron.runtime.cpu.features import missing_features
 _PRECISIONS: Final = ("highest", "high", "medium")
 
 
+@default_float_mode()  # constants are folded, and weights are packed, with this thread's arithmetic
 def compile(
     source: Source | Mapping[str, Source],
     path: str | os.PathLike[str],

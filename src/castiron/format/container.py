@@ -1,12 +1,14 @@
 """Opens a .iron file: its header, its metadata and the segments that those point to."""
 
+import errno
 import mmap
 import os
 import stat
 import struct
+import weakref
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Final
 
 import numpy as np
@@ -20,13 +22,21 @@ MAGIC: Final = b"\x89IRON\r\n\x1a"  # as in PNG, a transfer in text mode breaks 
 HEADER: Final = struct.Struct("<8sHHIQQ")  # magic, major, minor, and the metadata's checksum, offset and size
 SEGMENT_ALIGNMENT: Final = 16384
 CHUNK: Final = 8 << 20
+SMALL_FILE: Final = 1 << 20
+"""Up to this size a file is read whole. Its calls are so short that asking whether it has changed would show."""
+
+_MADV_POPULATE_READ: Final = 22  # Linux 5.14; the mmap module has no name for it
 
 
 class Container:
-    """The file stays mapped for as long as this, or any view of it, lives. The descriptor may be closed."""
+    """The file stays mapped for as long as this, or any view of it, lives. The caller may close its descriptor.
 
-    def __init__(self, descriptor: int) -> None:
-        status = os.fstat(descriptor)
+    For a small file `mapping` is a private copy, and `descriptor` is None.
+    """
+
+    def __init__(self, descriptor: int, path: str = "", *, always_map: bool = False) -> None:
+        self.path = path
+        self.status = status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise LoadError("this is not a regular file", fix="give the path of a .iron file")
         header = os.pread(descriptor, HEADER.size, 0)
@@ -35,7 +45,17 @@ class Container:
         _, major, minor, checksum, offset, size = HEADER.unpack(header)
         self.version = versions.Version(major, minor)
         versions.require_supported("container", self.version)
-        self.mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        self.descriptor: int | None = None
+        try:
+            if always_map or status.st_size > SMALL_FILE:
+                self.mapping = mmap.mmap(descriptor, status.st_size, access=mmap.ACCESS_READ)
+                self.descriptor = os.dup(descriptor)
+                weakref.finalize(self, os.close, self.descriptor).atexit = False
+            else:
+                self.mapping = mmap.mmap(-1, max(status.st_size, HEADER.size), mmap.MAP_PRIVATE)
+                os.preadv(descriptor, [self.mapping], 0)
+        except ValueError:
+            raise damaged("it was truncated while it was being opened") from None
         self.metadata_size: int = size
         self.fingerprint: int = checksum  # the metadata holds the checksums of all the rest
         self._require_inside(offset, size)
@@ -60,11 +80,25 @@ class Container:
         for start in range(offset, offset + size, CHUNK):
             stop = min(start + CHUNK, offset + size)
             yield memoryview(self.mapping)[start:stop]
-            page = start - start % mmap.PAGESIZE
-            self.mapping.madvise(mmap.MADV_DONTNEED, page, stop - page)
+            self._advise(mmap.MADV_DONTNEED, start, stop - start)
+
+    def prefault(self, offset: int, size: int) -> None:
+        """One call fills the page table twenty times faster than faults do, and huge pages are faster again."""
+        self._advise(mmap.MADV_HUGEPAGE, offset, size)
+        self._advise(_MADV_POPULATE_READ, offset, size)
+
+    def _advise(self, advice: int, offset: int, size: int) -> None:
+        """The system may refuse, as it does for locked memory. A private copy would lose the pages that it gave up."""
+        if self.descriptor is not None:
+            before = offset % mmap.PAGESIZE  # some Arm kernels have pages larger than a segment's alignment
+            with suppress(OSError):
+                self.mapping.madvise(advice, offset - before, size + before)
 
     def _checked(self, offset: int, size: int, checksum: int, name: str) -> bytes:
-        data = self.mapping[offset : offset + size]
+        # If the file has just been truncated, a read comes up short where the mapping would raise SIGBUS.
+        data = (
+            self.mapping[offset : offset + size] if self.descriptor is None else os.pread(self.descriptor, size, offset)
+        )
         if zlib.crc32(data) != checksum:
             raise damaged(f"its {name} does not match its checksum")
         return data
@@ -74,30 +108,34 @@ class Container:
             raise damaged(f"it is cut short: it has {len(self.mapping)} bytes, and needs at least {offset + size}")
 
 
-def open_container(path: "str | os.PathLike[str]") -> Container:
+def open_container(path: "str | os.PathLike[str]", *, always_map: bool = False) -> Container:
     if not isinstance(path, str | os.PathLike):
         raise LoadError(f"expected the path of a .iron file, not {type(path).__name__}")
     if b"\0" in os.fsencode(path):
         raise LoadError(f"the path {path!r} has a null character", fix="check the path")
     with naming(path):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe would block
         try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe would block
-            try:
-                return Container(descriptor)
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            raise LoadError(f"cannot read the file: {error.strerror}", fix="check the path") from error
+            return Container(descriptor, os.fsdecode(path), always_map=always_map)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager
 def naming(path: "str | os.PathLike[str]") -> Iterator[None]:
-    """Puts the file's name into errors that lack a place."""
+    """Puts the file's name into errors that lack a place, and explains those of the system."""
     try:
         yield
     except LoadError as error:
         error.where = error.where or os.fspath(path)
         raise
+    except OSError as error:
+        cause, fix = "cannot read the file", "check the path"
+        if error.errno in (errno.ENOMEM, errno.EAGAIN):  # mmap gives the second where locked memory is used up
+            cause, fix = "cannot get the memory to load it", "free some memory, or raise `ulimit -v` and `ulimit -l`"
+        elif error.errno == errno.EMFILE:
+            fix = "close the models that are no longer needed, or raise `ulimit -n`"
+        raise LoadError(f"{cause}: {error.strerror}", where=os.fspath(path), fix=fix) from error
 
 
 def _not_a_module(start: bytes) -> LoadError:

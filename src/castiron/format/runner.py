@@ -2,7 +2,7 @@
 
 None of this is in a model's file, so it may change freely. The runner's entry point is
 
-    int64 run(Team *team, List *list, int64 *sizes, tuple arguments, void *workspace, int64 first, int64 *profile)
+    int64 runner(Team *team, List *list, int64 *sizes, tuple arguments, void *workspace, int64 first, int64 *profile)
 
 It runs commands from `first` on, and returns the index of the next one when the list ends or its time is up.
 After a fault it returns that command's index, plus the kernel's status shifted left by STATUS_SHIFT.
@@ -36,3 +36,6 @@ LIST_FIELDS: Final = (
 )
 OPERAND_FIELDS: Final = (("base", "<i4"), ("size", "<i4"), ("offset", "<i8"))
 BASE_ZERO, BASE_ARENA, BASE_TENSORS = 0, 1, 2
+
+HOST_PLACEHOLDER: Final = b"HOSTHERE"
+"""The bytes in the image of SIGBUS's handler that the runtime replaces with the address of its data."""

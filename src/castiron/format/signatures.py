@@ -58,6 +58,7 @@ BUILTINS: Final = {
         "has_value": Signature((ANY,), INT),
         "invoke_closure": Signature((VM, ANY), ANY, ANY),
         "make_closure": Signature((ANY,), ANY, ANY),
+        "make_keywords": Signature((), ANY, ANY),
         "make_shape": Signature((), ANY, INT),
         "make_tuple": Signature((), ANY, ANY),
         "none": Signature(()),
@@ -77,5 +78,5 @@ BUILTINS: Final = {
         "tuple_getitem": Signature((ANY, INT)),
     }.items()
 }
-BUILTINS_SINCE: Final[dict[str, int]] = {}
+BUILTINS_SINCE: Final = {BUILTIN_PREFIX + "make_keywords": 1}
 """The minor version that brought a builtin, where that is above 0."""

@@ -16,7 +16,7 @@ class Version(NamedTuple):
 SUPPORTED: Final = {
     "container": Version(1, 0),
     "bytecode": Version(1, 0),
-    "builtins": Version(1, 0),
+    "builtins": Version(1, 1),
     "kernel ABI": Version(1, 0),
 }
 IN_METADATA: Final = ("bytecode", "builtins", "kernel ABI")  # the container's own version is in the header

@@ -2,6 +2,7 @@
 
 compiled/KEY.TARGETS.iron   a model, for the targets that its name lists
 notes/KEY.json              a fact that is slow to find again, behind its checksum
+checked                     the files that a load has found whole; runtime/checked_files.py keeps it
 locks/XX                    held while a model whose key starts so is being compiled
 """
 
@@ -19,11 +20,11 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from castiron.errors import Error, LoadError
+from castiron.filesystem.cache_folder import FOLDER_VARIABLE, cache_folder
 from castiron.filesystem.permissions import EVERYONE, Readers, change_readers, default_mode, readers_of
 from castiron.filesystem.writing import TEMPORARY_NAME, temporary_in, write_atomically
 from castiron.format.container import open_container
 
-FOLDER_VARIABLE: Final = "CASTIRON_CACHE_DIR"
 SIZE_VARIABLE: Final = "CASTIRON_CACHE_SIZE"
 
 _DEFAULT_SIZE: Final = "10G"
@@ -50,8 +51,7 @@ class CachedFile(NamedTuple):
 
 class Cache:
     def __init__(self) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self.folder = Path(os.environ.get(FOLDER_VARIABLE) or Path(home, "castiron")).absolute()
+        self.folder = Path(cache_folder()).absolute()
         self._compiled, self._notes = self.folder / "compiled", self.folder / "notes"
 
     def note(self, key: str) -> Any:
@@ -91,7 +91,10 @@ class Cache:
 
     def entries(self, key: str = "") -> list[CachedFile]:
         """The models, or those whose key starts so. The one that was used last comes first."""
-        return _files(self._compiled, r"[0-9a-f]{64}\..*\.iron", key)
+        uses = {each.key: each.last_used for each in _files(self._notes, r"[0-9a-f]{64}\.json", key)}
+        found = _files(self._compiled, r"[0-9a-f]{64}\..*\.iron", key)
+        found = [each._replace(last_used=max(each.last_used, uses.get(each.key, 0))) for each in found]
+        return sorted(found, key=lambda entry: -entry.last_used)
 
     def is_whole(self, entry: CachedFile, *, is_suspect: bool = False) -> bool:
         """Deletes it if it is not, and otherwise counts this as a use. A suspect is checked in spite of its seal."""
@@ -107,7 +110,10 @@ class Cache:
             self.remove(entry)
             return False
         with contextlib.suppress(OSError):
-            os.utime(entry.path, ns=(time.time_ns(), _SEAL))
+            if entry.path.stat().st_mtime_ns != _SEAL:
+                os.utime(entry.path, ns=(time.time_ns(), _SEAL))
+            # Touching the model itself would make each process that loads or serves it check its weights again.
+            os.utime(self.note_path(entry.key), ns=(time.time_ns(),) * 2)
         return True
 
     def remove(self, entry: CachedFile) -> None:

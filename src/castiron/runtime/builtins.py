@@ -9,7 +9,7 @@ import numpy as np
 from castiron.errors import RunError
 from castiron.format.signatures import BUILTIN_PREFIX
 from castiron.format.tables import SCOPES, Array
-from castiron.runtime import growing, sequences
+from castiron.runtime import growing, keywords, sequences
 from castiron.runtime.device import DeviceTensor, HostMemory
 from castiron.runtime.steps import to_tensor
 
@@ -64,11 +64,14 @@ def clone(value: object) -> object:
 
 def on_host(value: Any) -> Any:
     """The value with an array in place of each tensor that is on a device."""
-    if type(value) is sequences.TensorSequence:
-        return sequences.TensorSequence(list(map(on_host, value)))
-    if type(value) in (tuple, list):
-        return type(value)(map(on_host, value))
-    return np.asarray(value) if isinstance(value, DeviceTensor) else value
+    return map_values(lambda each: np.asarray(each) if isinstance(each, DeviceTensor) else each, value)
+
+
+def map_values(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies the function inside tuples, lists and sequences."""
+    if type(value) in (tuple, list, sequences.TensorSequence):
+        return type(value)([map_values(function, each) for each in value])
+    return function(value)
 
 
 def expect_results(value: object, count: int, where: str) -> tuple[object, ...]:
@@ -160,6 +163,7 @@ _FUNCTIONS: Final[tuple[Callable[..., Any], ...]] = (
     has_value,
     invoke_closure,
     make_closure,
+    keywords.make_keywords,
     make_tuple,
     none,
     random_seed,

@@ -1,19 +1,17 @@
 """Brings a module's constant buffers to their device, mapped in place or uploaded."""
 
 import contextlib
-import mmap
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from castiron.errors import LoadError
+from castiron.errors import LoadError, RunError
 from castiron.format.container import Container
 from castiron.format.dtypes import DType
 from castiron.format.program import TensorIndex
 from castiron.format.tables import SCOPES, Array
 from castiron.runtime.device import DeviceTensor, HostMemory, Memory, address_of
-
-_MADV_POPULATE_READ: Final = 22  # Linux 5.14; the mmap module has no name for it
+from castiron.runtime.served_file import ServedFile
 
 
 class BufferReport(NamedTuple):
@@ -25,50 +23,58 @@ class BufferReport(NamedTuple):
 class _Mapped:
     def __init__(self, container: Container, offset: int, size: int, data: Array | DeviceTensor) -> None:
         self.data = data
-        self._mapping = container.mapping
-        before = offset % mmap.PAGESIZE  # some Arm kernels have pages larger than a segment's alignment
-        self._unfaulted: tuple[int, int] | None = (offset - before, size + before)
+        self._container = container
+        self._unfaulted: tuple[int, int] | None = (offset, size)
 
     def wait(self) -> None:
-        # What has to come from the disk is cached as huge pages, and one call fills the page table twenty times
-        # faster than faults do. Both are only advice, which may be refused.
         if pages := self._unfaulted:
-            for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_READ):
-                with contextlib.suppress(OSError):
-                    self._mapping.madvise(advice, *pages)
+            self._container.prefault(*pages)
             self._unfaulted = None
 
 
 class _Uploaded:
     """Filled by a thread of its own, one staged chunk at a time. `wait` is the timepoint."""
 
-    def __init__(self, container: Container, offset: int, size: int, memory: Memory) -> None:
+    def __init__(self, file: ServedFile, offset: int, size: int, memory: Memory) -> None:
         import threading  # only copying needs it, and it costs start-up time
 
         self.data = memory.reserve(size)
-        self._pending: tuple[Container, int, Memory] | None = (container, offset, memory)
-        self._thread = threading.Thread(target=self._upload, name="castiron-upload", daemon=True)
-        self._thread.start()
+        self._pending: tuple[ServedFile, int, Memory] | None = (file, offset, memory)
+        self._thread = threading.Thread(target=self._try_upload, name="castiron-upload", daemon=True)
+        with contextlib.suppress(RuntimeError):  # a limit on threads or on locked memory leaves the work to `wait`
+            self._thread.start()
 
     def wait(self) -> None:
-        self._thread.join()
-        self._upload()  # nothing is left to do, unless a fork took the thread away
+        if self._thread.is_alive():
+            self._thread.join()
+        self._upload()  # nothing is left to do, unless the thread failed or a fork took it away
+
+    def _try_upload(self) -> None:
+        with contextlib.suppress(RunError):  # `wait` meets it again, and has a caller to tell
+            self._upload()
 
     def _upload(self) -> None:
         if pending := self._pending:
-            container, offset, memory = pending
-            done = 0
-            for staged in container.chunks(offset, len(self.data)):
-                memory.upload(self.data, done, staged)
-                done += len(staged)
+            file, offset, memory = pending
+
+            def copy() -> None:
+                done = 0
+                for staged in file.container.chunks(offset, len(self.data)):
+                    memory.upload(self.data, done, staged)
+                    done += len(staged)
+
+            file.guard(copy)
             self._pending = None
 
 
 class Constants:
-    def __init__(self, container: Container, device: Memory, mode: str) -> None:
+    def __init__(
+        self, container: Container, device: Memory, mode: str, *, threads: int | None = None, verify: bool = False
+    ) -> None:
         if mode not in ("auto", "map", "copy"):
             raise LoadError(f"constants cannot be {mode!r}", fix="use 'auto', 'map' or 'copy'")
         self._container, self._program = container, container.program
+        file = ServedFile(container, threads, verify=verify)
         self._buffers: dict[int, _Mapped | _Uploaded] = {}
         self.report: list[BufferReport] = []
         scopes = {kind: scope for scope, kind in SCOPES.items()}
@@ -83,8 +89,13 @@ class Constants:
                 fix = "load with constants='auto' or 'copy'"
                 raise LoadError(f"the device cannot use constant buffer {len(self.report)} in place", fix=fix)
             else:
-                self._buffers[index] = _Uploaded(container, offset, size, memory)
+                self._buffers[index] = _Uploaded(file, offset, size, memory)
             self.report.append(BufferReport(scopes[kind], size, "copy" if mapped is None else "map"))
+        # The host reads a device's constants from the file, so only copies in its own memory are free of it.
+        is_free = all(
+            isinstance(each, _Uploaded) and isinstance(each.data, np.ndarray) for each in self._buffers.values()
+        )
+        self.watched = None if is_free or container.descriptor is None else file
         starts = np.zeros(len(container.segments) + 1, np.int64)  # the last one serves empty tensors
         for index, buffer in self._buffers.items():
             starts[index] = address_of(buffer.data)
@@ -102,7 +113,9 @@ class Constants:
 
     def variable(self, index: int) -> object:
         """A global's first value, which is never a view of the file."""
-        return None if index < 0 else _copied(self.value(index))
+        if index < 0:
+            return None
+        return self.watched.guard(lambda: _copied(self.value(index))) if self.watched else _copied(self.value(index))
 
     def _materialize(self, value: object) -> object:
         if isinstance(value, TensorIndex):

@@ -111,7 +111,8 @@ class HostMemory:
         try:
             return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
         except OSError:
-            raise LoadError(f"cannot allocate {size:,} bytes for constants", fix="use constants='map'") from None
+            fix = "use constants='map', or raise `ulimit -l` if the process locks its memory"
+            raise LoadError(f"cannot allocate {size:,} bytes for constants", fix=fix) from None
 
     def upload(self, buffer: Array, offset: int, staged: memoryview) -> None:
         buffer[offset : offset + len(staged)] = np.frombuffer(staged, np.uint8)

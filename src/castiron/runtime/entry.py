@@ -37,6 +37,11 @@ class Entry:
 
     def call(self, module: LinkedModule, args: Sequence[object], variables: list[object]) -> tuple[object, ...]:
         """Changes `variables`, also if it fails."""
+        if file := module.constants.watched:
+            return file.guard(lambda: self._call(module, args, variables), variables)
+        return self._call(module, args, variables)
+
+    def _call(self, module: LinkedModule, args: Sequence[object], variables: list[object]) -> tuple[object, ...]:
         values: list[Any] = [*args, *[variables[port.state] for port in self.carried]]
         shapes = [
             value.shape

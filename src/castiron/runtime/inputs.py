@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from castiron.errors import InputError
+from castiron.floating_point import default_float_mode
 from castiron.format.program import Port
 from castiron.format.tables import Array
 from castiron.runtime.device import DeviceTensor
@@ -80,10 +81,13 @@ def _tensor(port: Port, value: Any) -> Array:
     if not isinstance(value, np.ndarray | np.generic):
         value = _foreign_array(port, value)
     array = np.asarray(value)
-    if array.dtype != dtype and not _converts_exactly(array, dtype):
-        fix = f"convert it, with .astype({port.element.name!r})"
-        raise InputError(f"it has type {array.dtype}, and {dtype} is expected", where=describe(port), fix=fix)
-    tensor: Array = to_tensor(array.astype(dtype, "C", copy=False))
+    if array.dtype != dtype:
+        with default_float_mode():
+            if not _converts_exactly(array, dtype):
+                fix = f"convert it, with .astype({port.element.name!r})"
+                raise InputError(f"it has type {array.dtype}, and {dtype} is expected", where=describe(port), fix=fix)
+            array = array.astype(dtype, "C")
+    tensor: Array = to_tensor(array)
     return tensor
 
 
@@ -109,6 +113,7 @@ def _converts_exactly(array: Array, dtype: np.dtype[Any]) -> bool:
         return bool(((array.astype(dtype).astype(array.dtype) == array) | (array != array)).all())
 
 
+@default_float_mode()
 def _from_python(port: Port, value: Any) -> Array:
     """Python's numbers have no width, so they take the declared type. Floats may round, and nothing else may change."""
     try:

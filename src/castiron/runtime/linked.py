@@ -18,6 +18,7 @@ from castiron.runtime.builtins import IMPLEMENTATIONS, on_host
 from castiron.runtime.constants import Constants
 from castiron.runtime.device import CpuCode, Executable, Memory, choose_cpu_variant, open_accelerator
 from castiron.runtime.interpreter import Call, Routine
+from castiron.runtime.keywords import passing_keywords
 from castiron.runtime.recycling import RecyclingMemory
 from castiron.runtime.steps import CONVERSIONS
 
@@ -37,6 +38,7 @@ class LinkedModule:
         device: str,
         seed: int | None,
         constants: str,
+        verify: bool,
     ) -> None:
         if not isinstance(imports, Mapping | None):
             raise LoadError(f"{imports_option} must be a dict from names to functions, not {type(imports).__name__}")
@@ -60,7 +62,7 @@ class LinkedModule:
         elif any(each.kind == "native" for each in program.functions):
             raise damaged("it has native functions, and no code for them")
         self.code = self._verify_reachable()
-        self.constants = Constants(container, self.memory, constants)
+        self.constants = Constants(container, self.memory, constants, threads=threads, verify=verify)
         self._routines: dict[int, Routine] = {}
         self._draws = itertools.count(1)
 
@@ -93,6 +95,7 @@ class LinkedModule:
     def _link_imports(self, imports: Mapping[str, Callable[..., object]], option: str) -> dict[int, Callable[..., Any]]:
         linked: dict[int, Callable[..., Any]] = {}
         missing = []
+        has_keywords = any(each.name == BUILTIN_PREFIX + "make_keywords" for each in self.program.functions)
         for index, each in enumerate(self.program.functions):
             if each.kind != "import":
                 continue
@@ -104,7 +107,8 @@ class LinkedModule:
             elif not callable(imports[name]):
                 raise LoadError(f"{option} gives {name!r} a {type(imports[name]).__name__}, which cannot be called")
             else:
-                function = imports[name] if self.on_cpu else _taking_arrays(imports[name])
+                function = passing_keywords(imports[name]) if has_keywords else imports[name]
+                function = function if self.on_cpu else _taking_arrays(function)
                 linked[index] = _converting(function, CONVERSIONS.get(each.signature.result))
         if missing:
             fix = f"pass {option}={{{', '.join(f'{name!r}: function' for name in missing[:3])}}}"

@@ -113,10 +113,17 @@ def load(
     seed: int | None = None,
     custom_ops: Mapping[str, Callable[..., object]] | None = None,
     constants: str = "auto",
+    verify: bool = True,
 ) -> Model:
     """Maps a .iron file. It holds machine code, so trust it as you would a shared library."""
-    container = open_container(path)
-    options: dict[str, Any] = {"threads": threads, "device": device, "seed": seed, "constants": constants}
+    container = open_container(path, always_map=constants == "map")
+    options: dict[str, Any] = {
+        "threads": threads,
+        "device": device,
+        "seed": seed,
+        "constants": constants,
+        "verify": verify,
+    }
     with naming(path):
         module = LinkedModule(container, custom_ops, "custom_ops", **options)
         options["custom_ops"] = custom_ops

@@ -35,6 +35,7 @@ class VirtualMachine:
         device: str = "cpu",
         seed: int | None = None,
         constants: str = "auto",
+        verify: bool = True,
     ) -> None:
         with contextlib.ExitStack() as stack:
             if isinstance(module, BuiltModule):
@@ -42,12 +43,20 @@ class VirtualMachine:
                 file = stack.enter_context(tempfile.TemporaryFile())
                 module.write(file)
                 file.flush()
-                container = Container(file.fileno())
+                container = Container(file.fileno(), always_map=constants == "map")
+                verify = False  # it has only just been written
             else:
-                container = open_container(module)
+                container = open_container(module, always_map=constants == "map")
                 stack.enter_context(naming(module))
             self._module = LinkedModule(
-                container, imports, "imports", threads=threads, device=device, seed=seed, constants=constants
+                container,
+                imports,
+                "imports",
+                threads=threads,
+                device=device,
+                seed=seed,
+                constants=constants,
+                verify=verify,
             )
         self._globals = initial_globals(self._module)
         self.constant_buffers: tuple[BufferReport, ...] = tuple(self._module.constants.report)
@@ -58,7 +67,7 @@ class VirtualMachine:
             raise InputError(f"the module exports no function {name!r}", fix=f"use one of {list(exports)}")
         export = exports[name]
         if export.inputs is None:
-            return lambda *args: self._for_host(Call(self._module, self._globals).invoke(export.function, args))
+            return lambda *args: self._run(lambda call: call.invoke(export.function, args))
         entry = Entry(export)
         signature = Signature((ANY,) * len(entry.inputs))
 
@@ -81,7 +90,7 @@ class VirtualMachine:
 
     def invoke_closure(self, closure: object, *args: object) -> Any:
         """The closure's function gets `args`, and then the captured values."""
-        return self._for_host(builtins.invoke_closure(Call(self._module, self._globals), closure, *args))
+        return self._run(lambda call: builtins.invoke_closure(call, closure, *args))
 
     def set_instrument(self, hook: Callable[..., object] | None) -> None:
         """Calls `hook(function, name, before, result, *args)` before and after each call instruction.
@@ -90,5 +99,12 @@ class VirtualMachine:
         """
         self._module.set_instrument(hook)
 
-    def _for_host(self, result: object) -> object:
-        return result if self._module.on_cpu else builtins.on_host(result)
+    def _run(self, start: Callable[[Call], object]) -> object:
+        module, file = self._module, self._module.constants.watched
+
+        def run() -> object:
+            result = start(Call(module, self._globals))
+            result = result if module.on_cpu else builtins.on_host(result)
+            return builtins.map_values(file.detached, result) if file else result
+
+        return file.guard(run, self._globals) if file else run()

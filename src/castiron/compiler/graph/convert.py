@@ -32,6 +32,20 @@ def text(name: str | bytes) -> str:
     return name if isinstance(name, str) else name.decode(errors="backslashreplace")
 
 
+class UndecodedText(str):
+    """An attribute that is not UTF-8. A custom operator gets its bytes."""
+
+    data: bytes
+
+
+def attribute_text(data: bytes) -> str:
+    decoded = text(data)
+    if decoded.encode() != data:
+        decoded = UndecodedText(decoded)
+        decoded.data = data
+    return decoded
+
+
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else text(name)
 
@@ -52,9 +66,19 @@ class Frame:
 
 
 class Converter:
-    def __init__(self, weights: Weights, functions: Iterable[onnx.FunctionProto] = (), ir_version: int = 4) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        functions: Iterable[onnx.FunctionProto] = (),
+        ir_version: int = 4,
+        custom_ops: Collection[str] = (),
+    ) -> None:
         self._weights = weights
         self._functions = {(_domain(each.domain), text(each.name), text(each.overload)): each for each in functions}
+        # The user supplies these, so only the defaults of their attributes count.
+        self._supplied = {
+            key: self._functions.pop(key) for key in [*self._functions] if f"{key[0]}.{key[1]}" in custom_ops
+        }
         self._has_defaults = ir_version >= 4  # before that, every initializer had to be listed as an input
         self._calls = 0
 
@@ -141,6 +165,10 @@ class Converter:
             if _key(proto) in self._functions:
                 yield from self._inline(proto, inputs, attributes, frame)
                 continue
+            if function := self._supplied.get(_key(proto)):
+                attributes = list(self._with_defaults(function, attributes, frame, where).values())
+            if _key(proto) == ("", "Constant", ""):  # a sparse tensor has been made dense
+                attributes = [ir.Attr(each.name.removeprefix("sparse_"), each.type, each.value) for each in attributes]
             results = [
                 self._define(name, infos.get(name), frame) if name else ir.Value(name="")
                 for name in map(text, proto.output)
@@ -162,14 +190,14 @@ class Converter:
         function, where = self._functions[_key(call)], _describe(call, frame)
         if len(inputs) > len(function.input) or len(call.output) > len(function.output):
             raise CompileError("it has more inputs or outputs than its function", where=where, fix=_MALFORMED)
-        defaults = [found for each in function.attribute_proto if (found := self._attribute(each, frame, where))]
-        if any(each.type == ir.AttributeType.GRAPH for each in (*defaults, *attributes)):
+        given = self._with_defaults(function, attributes, frame, where)
+        if any(each.type == ir.AttributeType.GRAPH for each in given.values()):
             raise CompileError("a local function cannot take a graph as an attribute", where=where, fix="inline it")
         self._calls += 1
         inner = Frame(
             {**frame.opsets, **opsets_of(function)},
             ChainMap({text(name): inputs[i] if i < len(inputs) else None for i, name in enumerate(function.input)}),
-            {each.name: each for each in (*defaults, *attributes)},
+            given,
             f"{text(call.name or call.op_type)}#{self._calls}/",
             frame.nesting,
         )
@@ -181,6 +209,12 @@ class Converter:
             self._define(outer, None, frame)
             frame.values[outer] = inner.values[name]
 
+    def _with_defaults(
+        self, function: onnx.FunctionProto, attributes: Sequence[ir.Attr], frame: Frame, where: str
+    ) -> dict[str, ir.Attr]:
+        defaults = [found for each in function.attribute_proto if (found := self._attribute(each, frame, where))]
+        return {each.name: each for each in (*defaults, *attributes)}
+
     def _attribute(self, proto: onnx.AttributeProto, frame: Frame, where: str) -> ir.Attr | None:
         name, kind = text(proto.name), ir.AttributeType(proto.type)
         if proto.ref_attr_name:
@@ -191,14 +225,18 @@ class Converter:
             case _Kind.INT | _Kind.FLOAT | _Kind.INTS | _Kind.FLOATS:
                 value = onnx.helper.get_attribute_value(proto)
             case _Kind.STRING:
-                value = text(proto.s)
+                value = attribute_text(proto.s)
             case _Kind.STRINGS:
-                value = [text(each) for each in proto.strings]
+                value = [attribute_text(each) for each in proto.strings]
             case _Kind.TENSOR:
                 value = self._weights.tensor(proto.t, where)
+            case _Kind.TENSORS:
+                value = [self._weights.tensor(each, where) for each in proto.tensors]
             case _Kind.SPARSE_TENSOR:
-                value = self._weights.sparse_tensor(proto.sparse_tensor, where)
-                name, kind = name.removeprefix("sparse_"), ir.AttributeType.TENSOR
+                value, kind = self._weights.sparse_tensor(proto.sparse_tensor, where), ir.AttributeType.TENSOR
+            case _Kind.SPARSE_TENSORS:
+                value = [self._weights.sparse_tensor(each, where) for each in proto.sparse_tensors]
+                kind = ir.AttributeType.TENSORS
             case _Kind.GRAPH:
                 if frame.nesting >= files.MAX_NESTING:
                     raise files.too_deep(where)

@@ -46,8 +46,7 @@ def read_model(source: Source, outputs: Sequence[str] | None, custom_ops: Collec
     if not proto.opset_import:
         raise CompileError("the model imports no opset, so it may be truncated", fix="download or export it again")
     weights = Weights(path)
-    local = [each for each in proto.functions if f"{text(each.domain)}.{text(each.name)}" not in custom_ops]
-    converter = Converter(weights, local, proto.ir_version)
+    converter = Converter(weights, proto.functions, proto.ir_version, custom_ops)
     model = ir.Model(
         converter.main_graph(proto.graph, _kept_outputs(proto.graph, outputs), Frame(opsets_of(proto))),
         ir_version=proto.ir_version,

@@ -1,8 +1,15 @@
 """Operators that the host supplies when it loads the model."""
 
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
 from castiron.compiler import symbolic
 from castiron.compiler.graph import flow, functions
-from castiron.compiler.graph.node import Node, dtype_of, qualified_name
+from castiron.compiler.graph.convert import UndecodedText, attribute_text
+from castiron.compiler.graph.node import NOT_COMPUTED, Node, dtype_of, qualified_name
 from castiron.compiler.graph.scope import Item
 from castiron.compiler.graph.signature import containers_of, declared_shape
 from castiron.compiler.ops.registry import lowering
@@ -18,7 +25,9 @@ def custom(node: Node, *operands: Item | None) -> flow.Results:
     if name.startswith(BUILTIN_PREFIX):
         node.fail("its name is one that the virtual machine keeps for itself", "give it another domain")
     slots = tuple(Slot(node.where) for _ in node.onnx.outputs)
-    scope.emit(plan.Call(name, tuple(None if item is None else scope.slot_of(item) for item in operands), slots))
+    inputs = tuple(None if item is None else scope.slot_of(item) for item in operands)
+    attributes = tuple((key, _plain(node, key, each.value)) for key, each in node.onnx.attributes.items())
+    scope.emit(plan.Call(name, inputs, slots, attributes))
     results: list[Item | None] = []
     for value, slot in zip(node.onnx.outputs, slots, strict=True):
         if not (value.uses() or value.is_graph_output()):
@@ -38,3 +47,30 @@ def custom(node: Node, *operands: Item | None) -> flow.Results:
             )
         results.append(scope.tensor_in(checked, dtype, sizes))
     return results
+
+
+def _plain(node: Node, name: str, value: Any) -> object:
+    """An attribute's value, as a constant of the bytecode."""
+    if isinstance(value, tuple | list):
+        return tuple(_plain(node, name, each) for each in value)
+    if isinstance(value, bytes):
+        return _plain(node, name, attribute_text(value))
+    if isinstance(value, int | float | str):
+        return value.data if isinstance(value, UndecodedText) else value
+    if isinstance(value, ir.Graph | ir.TypeAndShape):
+        kind, fix = (
+            "a graph" if isinstance(value, ir.Graph) else "a type",
+            "remove it, and let the function do its work",
+        )
+    elif value.dtype == ir.DataType.STRING:
+        strings, shape = np.array(value.raw.string_data[:], object), value.shape.numpy()
+        if strings.size != math.prod(shape) or min(shape, default=0) < 0:
+            node.fail(
+                f"its attribute {name!r} has {strings.size} strings for the shape {list(shape)}", "export it again"
+            )
+        return _plain(node, name, strings.reshape(shape).tolist())
+    elif value.dtype in NOT_COMPUTED:
+        kind, fix = "a complex tensor", "store its real and imaginary parts as floats"
+    else:
+        return value.numpy()
+    node.fail(f"its attribute {name!r} is {kind}, which a custom operator cannot be given", fix)

@@ -200,6 +200,8 @@ class _ExportEmitter:
             builder.declare_function(step.function, "import")
             # Copies go both ways: the host may change what it is given, and may reuse what it returns.
             given = [scalars.builtin("clone", each) if isinstance(each, Arg) else each for each in args]
+            if step.keywords:
+                given.append(scalars.builtin("make_keywords", *(each for pair in step.keywords for each in pair)))
             builder.emit_call(step.function, given, values[0])
             results = scalars.builtin("expect_results", values[0], len(step.results), step.function)
             values = [

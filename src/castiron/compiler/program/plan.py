@@ -86,6 +86,7 @@ class Call:
     function: str
     arguments: tuple[Slot | Expr | DType | str | None, ...]
     results: tuple[Slot | Symbol, ...]
+    keywords: tuple[tuple[str, object], ...] = ()  # for an import: names, with values that can be constants
 
 
 @dataclass

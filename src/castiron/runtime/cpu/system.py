@@ -6,6 +6,7 @@ import functools
 import math
 import mmap
 import os
+import struct
 import sys
 from collections.abc import Callable, Iterator
 from typing import Final
@@ -30,7 +31,7 @@ def architecture() -> str:
 
 
 @functools.cache
-def _libc() -> ctypes.CDLL:
+def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
@@ -50,12 +51,19 @@ def map_code(image: bytes) -> Pages:
     """The pages are never writable and executable at once. On Arm, Linux syncs the caches as they change over."""
     pages = Pages(len(image))
     pages.memory[:] = image
-    if _libc().mprotect(ctypes.c_void_p(pages.address), ctypes.c_size_t(pages.size), mmap.PROT_READ | mmap.PROT_EXEC):
+    if libc().mprotect(ctypes.c_void_p(pages.address), ctypes.c_size_t(pages.size), mmap.PROT_READ | mmap.PROT_EXEC):
         raise LoadError(
             f"the system refuses to make memory executable ({os.strerror(ctypes.get_errno())})",
             fix="allow it for this process: SELinux calls it execmem, and systemd MemoryDenyWriteExecute=no",
         )
     return pages
+
+
+def shipped_image(name: str) -> tuple[bytes, int]:
+    """Code that is part of the runtime, and the offset of its entry point."""
+    with open(os.path.join(os.path.dirname(__file__), f"{name}-{architecture()}.elf"), "rb") as file:
+        image = file.read()
+    return image, struct.unpack_from("<Q", image, 24)[0]  # the ELF header's e_entry
 
 
 def keep_forever(value: object) -> None:
@@ -67,16 +75,20 @@ def after_fork(renew: Callable[[], None]) -> None:
     os.register_at_fork(after_in_child=renew)
 
 
+def addresses_of(*functions: str) -> list[int]:
+    """In the C library, for shipped code to call."""
+    return [ctypes.c_void_p.from_buffer(getattr(libc(), name)).value or 0 for name in functions]
+
+
 def runner_services() -> list[int]:
     """What the runner needs for clocks, threads and sleep, in the order of format/runner.py."""
-    functions = (getattr(_libc(), name) for name in ("clock_gettime", "sched_yield", "pthread_create", "syscall"))
-    return [*(ctypes.c_void_p.from_buffer(function).value or 0 for function in functions), _FUTEX_CALLS[architecture()]]
+    return [*addresses_of("clock_gettime", "sched_yield", "pthread_create", "syscall"), _FUTEX_CALLS[architecture()]]
 
 
 def request_tile_state() -> bool:
     """Linux faults on an AMX instruction unless the process has asked for the larger register state."""
     arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
-    return bool(_libc().syscall(arch_prctl, request_permission, tile_data) == 0)
+    return bool(libc().syscall(arch_prctl, request_permission, tile_data) == 0)
 
 
 def usable_cores(root: str = "/") -> int:

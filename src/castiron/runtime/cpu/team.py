@@ -1,7 +1,6 @@
 """The process's one team of threads, and the runner that leads it. The runner starts workers as it needs them."""
 
 import ctypes
-import os
 import struct
 from collections.abc import Callable
 
@@ -11,12 +10,10 @@ from castiron.runtime.cpu import system
 
 class Team:
     def __init__(self) -> None:
-        with open(os.path.join(os.path.dirname(__file__), f"runner-{system.architecture()}.elf"), "rb") as file:
-            image = file.read()
+        image, entry = system.shipped_image("runner")
         self._code = system.map_code(image)
         self._state = system.Pages(TEAM_BYTES)
         self._services = system.runner_services()
-        (entry,) = struct.unpack_from("<Q", image, 24)  # the ELF header's e_entry
         address, integer = ctypes.c_void_p, ctypes.c_int64
         signature = ctypes.CFUNCTYPE(integer, address, address, address, ctypes.py_object, address, integer, address)
         self.run: Callable[..., int] = signature(self._code.address + entry)

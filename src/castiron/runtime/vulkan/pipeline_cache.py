@@ -2,10 +2,10 @@
 
 import contextlib
 import hashlib
-import os
 from pathlib import Path
 from typing import Final
 
+from castiron.filesystem.cache_folder import cache_folder
 from castiron.filesystem.permissions import OWNER
 from castiron.filesystem.writing import write_atomically
 from castiron.runtime.vulkan.physical import PhysicalDevice
@@ -15,9 +15,7 @@ _DIGEST_BYTES: Final = 32
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("CASTIRON_CACHE_DIR"):
-        return Path(chosen, "vulkan")
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "castiron", "vulkan")
+    return Path(cache_folder(), "vulkan")
 
 
 class CacheFile:

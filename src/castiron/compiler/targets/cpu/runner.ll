@@ -38,8 +38,6 @@
 }
 %Patience = type {i64, i64} ; rounds waited, when to give up
 
-@stamp = constant [$stamp_length x i8] c"$stamp"
-
 declare i64 @llvm.smin.i64(i64, i64)
 
 define internal i64 @now(ptr %team) {
@@ -504,9 +502,12 @@ done:
   ret void
 }
 
-define i64 @run(ptr %team, ptr %list, ptr %sizes, ptr %arguments, ptr %workspace, i64 %first, ptr %profile) {
+define i64 @runner(ptr %team, ptr %list, ptr %sizes, ptr %arguments, ptr %workspace, i64 %first, ptr %profile) {
 start:
   %call = alloca %Call, align 128
+  ; Kernels round to nearest and keep subnormal numbers, whatever mode another library has left this thread in.
+  ; Workers are started only from here, and a new thread takes its mode from the one that starts it.
+  $enter_default_mode
   %fields = load %List, ptr %list
   %commands = extractvalue %List %fields, 0
   %count = extractvalue %List %fields, 1
@@ -576,5 +577,6 @@ done:
   %outcome.wide = zext i32 %outcome to i64
   %outcome.high = shl i64 %outcome.wide, $status_shift
   %result = or i64 %outcome.high, %index
+  $restore_callers_mode
   ret i64 %result
 }

@@ -1,0 +1,139 @@
+"""Makes sure that a file's weights are those that were compiled: at the load, and around each use of its mapping."""
+
+import operator
+import os
+import time
+import zlib
+from collections.abc import Callable
+from typing import Final, TypeVar
+
+import numpy as np
+
+from castiron.errors import RunError
+from castiron.format.container import Container
+from castiron.format.tables import damaged
+from castiron.runtime.checked_files import CheckedFile
+
+_T = TypeVar("_T")
+
+_stamp: Final = operator.attrgetter("st_ctime_ns", "st_mtime_ns", "st_size")
+"""No program can set the ctime, so this changes with every write. It also changes with a touch, a link or a rename."""
+
+_TICK: Final = 20_000_000  # ns; Linux takes a file's times from a clock that advances every 10 ms or less
+_SECOND: Final = 10**9
+_REMEMBERED_FROM: Final = 16 << 20  # bytes; a smaller file is checked in about a millisecond
+_ATTEMPTS: Final = 3
+
+
+class ServedFile:
+    def __init__(self, container: Container, threads: int | None, *, verify: bool) -> None:
+        self.container, self._threads = container, threads
+        self._trusted = None if verify else _stamp(container.status)
+        self._change = ""  # it is final, since what the model computed meanwhile may have been kept
+        self._last_write = 0  # the ctime of the latest write that left the weights whole
+        if (descriptor := container.descriptor) is not None:
+            from castiron.runtime.cpu.bus_errors import zero_when_unreadable  # a small file starts without it
+
+            zero_when_unreadable(container.mapping)
+        if verify and (damage := self._damage() if descriptor is None else self._check(descriptor, container.status)):
+            raise damaged(damage)
+
+    def guard(self, read: Callable[[], _T], variables: list[object] | None = None) -> _T:
+        """What `read` gives, if the weights were whole all the while. `variables` are reset for each new attempt."""
+        if self.container.descriptor is None:
+            return read()
+        initial = variables and variables.copy()
+        for _ in range(_ATTEMPTS):
+            self._require_whole(self.container.descriptor)
+            last_write = self._last_write
+            try:
+                result = read()
+            except Exception:
+                self._require_whole(self.container.descriptor)  # changed weights may be what made it fail
+                raise
+            self._require_whole(self.container.descriptor)
+            # A write may have put back what an earlier one changed, so whole weights do not prove the result.
+            if self._last_write == last_write:
+                return result
+            if variables and initial:
+                variables[:] = initial
+        raise self._error("the file is being written to during every call")
+
+    def detached(self, value: object) -> object:
+        """A copy in place of a view of the file, which a later write would change in the caller's hands."""
+        if isinstance(value, np.ndarray) and np.may_share_memory(
+            value, np.frombuffer(self.container.mapping, np.uint8)
+        ):
+            value = value.copy()
+            value.flags.writeable = False
+        return value
+
+    def _require_whole(self, descriptor: int) -> None:
+        try:
+            status = os.fstat(descriptor)
+            if _stamp(status) == self._trusted and self.container.mapping[0] and not self._change:
+                return
+            if _looks_written(status):
+                self._last_write = status.st_ctime_ns
+            if not self._change and (change := self._check(descriptor, status)):
+                self._change = change
+        except OSError as error:
+            raise self._error(f"the file cannot be checked for changes: {error.strerror}") from error
+        if self._change:
+            raise self._error(f"the file has been changed since it was loaded: {self._change}")
+
+    def _error(self, cause: str) -> RunError:
+        fix = "load it again; to replace a file that is in use, copy the new one beside it and `mv` it into place"
+        return RunError(cause, where=self.container.path, fix=fix)
+
+    def _check(self, descriptor: int, status: os.stat_result) -> str:
+        """What is wrong with the mapped file, if anything. If nothing is, a settled stamp is trusted from now on."""
+        container = self.container
+        if status.st_size < max(offset + size for _, offset, size, _ in container.segments):
+            return f"it was truncated to {status.st_size:,} bytes"
+        is_settled = _is_settled(status)
+        checked = CheckedFile(status, container.fingerprint) if status.st_size >= _REMEMBERED_FROM else None
+        if not (checked and checked.is_remembered() and container.mapping[0]):
+            # A write sets the stamp before it copies its bytes. One of these calls waits for it to end: the
+            # first on ext4, Btrfs and tmpfs, and the second on XFS.
+            os.lseek(descriptor, 0, os.SEEK_DATA)
+            os.pread(descriptor, 1, 0)
+            damage = self._damage()
+            if not container.mapping[0]:  # the magic number is gone after a SIGBUS
+                return "it was truncated or overwritten, or its disk failed"
+            if damage:
+                return damage
+            if checked and is_settled:
+                checked.remember()
+        if is_settled:
+            self._trusted = _stamp(status)
+        return ""
+
+    def _damage(self) -> str:
+        container = self.container
+        program, data = container.program, np.frombuffer(container.mapping, np.uint8)
+        rows = {}  # tensors with equal bytes share them
+        for row, (_, _, segment, offset, size, checksum, _) in enumerate(program.tables["tensors"].tolist()):
+            if size:
+                rows[container.segments[segment][1] + offset, size, checksum] = row
+        if container.descriptor is None:
+            found = [zlib.crc32(data[start : start + size].data) for start, size, _ in rows]
+        else:
+            from castiron.runtime.cpu.checksums import checksums  # a file that is remembered starts without it
+
+            container.prefault(0, len(data))
+            found = checksums([data[start : start + size] for start, size, _ in rows], self._threads)
+        for ((_, _, expected), row), checksum in zip(rows.items(), found, strict=True):
+            if checksum != expected:
+                return f"weight {program.tensor(row).source or row!r} does not match its checksum"
+        return ""
+
+
+def _is_settled(status: os.stat_result) -> bool:
+    """Whether the next write will get another ctime. Some filesystems keep only every second, or every other one."""
+    return abs(time.time_ns() - status.st_ctime_ns) > (_TICK if status.st_ctime_ns % _SECOND else 2 * _SECOND + _TICK)
+
+
+def _looks_written(status: os.stat_result) -> bool:
+    """A touch sets the atime too. A link, a rename or a change of mode sets only the ctime."""
+    return status.st_atime_ns < status.st_mtime_ns == status.st_ctime_ns
