@@ -55,8 +55,9 @@ below about 1e-38 (1e-308 in float64). |
 pick it, as in numpy. ONNX Runtime often skips it. |
 | Integers | They wrap. Division and remainder by zero give 0. A float that does not fit gives 0 when it is cast to 4 \
 or 2 bits, and an unspecified number otherwise. |
-| Arithmetic on sizes | What is computed from shapes is simplified as algebra. It is taken not to overflow an int32 or \
-int64 that holds it, and a size divided by itself is 1 even where it is 0. |
+| Arithmetic on sizes | It wraps and divides like any other. Where the result becomes a shape, a bound or a condition, \
+an overflow or a division by zero on the way may end the call with an error instead. `Shape`, `Size` and `Range` \
+refuse an axis longer than 2⁴⁸. |
 | Indices | One that is out of range ends the call with an error. |
 | Ranks | Shapes, axes and pads may be computed at run time, but the length of such a list must be fixed. |
 | Random numbers | They follow `load(seed=)`, or else the node's `seed` attribute, and change from call to call. With \

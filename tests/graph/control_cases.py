@@ -74,6 +74,23 @@ def loop_swaps_grows_and_stops():
     return model, [run(100), run(0), run(6)]
 
 
+@case("ONNX Script writes `for ... break` with a trip count and no condition input, and ONNX Runtime stops there.")
+def counted_loop_breaks():
+    model = parse("""g (int64 trips, int64 limit) => (int64 sum, int64[?] sums, int64 last)
+        <int64 zero = {0}, int64 nine = {9}, bool never = {0}> {
+        sum, sums = Loop(trips, "", zero) <body = b (int64 i, bool c, int64 s) => (bool more, int64 t, int64 t) {
+            t = Add(s, i)
+            more = Less(t, limit)
+        }>
+        last = Loop(nine, "", nine) <body = once (int64 i, bool c, int64 s) => (bool never, int64 i) {}>
+    }""")
+    runs = [(10, 5, [0, 1, 3, 6]), (3, 100, [0, 1, 3]), (10, -1, [0]), (0, 5, [])]
+    return model, [
+        ({"trips": i64(trips), "limit": i64(limit)}, [i64(max(sums, default=0)), i64(sums), i64(0)])
+        for trips, limit, sums in runs
+    ]
+
+
 @case("An inner loop and a branch read values from every level around them, and a negative count runs nothing.")
 def nested_loops():
     model = parse("""g (int64 n, float[2] x) => (float[2] y, float[?, 2] rows) <int64 two = {2}, int64 zero = {0}> {

@@ -2,6 +2,7 @@
 
 import contextlib
 import cProfile
+import functools
 import gc
 import tracemalloc
 
@@ -172,3 +173,51 @@ def test_ten_times_the_nodes_take_about_ten_times_the_work(name, count, tmp_path
     castiron.compile(layered(name, 1), tmp_path / "model.iron", target="host")
     small, large = (calls_to_compile(layered(name, n), tmp_path / "model.iron") for n in (count, 10 * count))
     assert large < 15 * small
+
+
+# Each joins the inputs {all}, which have the shapes [N0, 8], [N1, 8] and so on. # stands for each of their numbers.
+JOINS = {
+    "concat": ("", "y = Concat<axis = 0>({all})"),
+    "inner axis": ("p# = Transpose(x#)", "y = Concat<axis = 1>({parts})"),
+    "products": ("p# = MatMul(x#, w)", "y = Concat<axis = 0>({parts})"),
+    "chain": ("c{next} = Concat<axis = 0>(c#, x#)", "c0 = Identity(x0)  y = Identity(c{count})"),
+    "sum": ("", "y = Sum({all})"),
+    "maxima": ("c{next} = Max(c#, x#)", "c0 = Identity(x0)  y = Identity(c{count})"),
+    "split": (
+        "n# = Shape<end = 1>(x#)  q# = Neg(p#)",
+        "j = Concat<axis = 0>({all})  s = Concat<axis = 0>({sizes})  {parts} = Split(j, s)"
+        "  y = Concat<axis = 0>({negated})",
+    ),
+    "sequence": ("", "s = SequenceConstruct({all})  y = ConcatFromSequence<axis = 0>(s)"),
+}
+
+
+def joined(name, count):
+    names = {"all": "x", "parts": "p", "sizes": "n", "negated": "q"}
+    lists = {key: ", ".join(f"{letter}{i}" for i in range(count)) for key, letter in names.items()}
+    each, last = JOINS[name]
+    nodes = " ".join(each.format(next=i + 1).replace("#", str(i)) for i in range(count))
+    inputs = ", ".join(f"float[N{i}, 8] x{i}" for i in range(count))
+    return parse(f"g ({inputs}) => (float[] y) {{ {nodes} {last.format(count=count, **lists)} }}", w=data(8, 8))
+
+
+@pytest.mark.parametrize("name", JOINS)
+def test_parts_of_separate_lengths_are_joined(name, tmp_path):
+    parts = [data([3, 1][i % 2] if name in ("sum", "maxima") else i % 5, 8, seed=i) for i in range(40)]
+    whole = np.concatenate(parts)
+    expected = {
+        "inner axis": lambda: whole.T,
+        "products": lambda: whole @ data(8, 8),
+        "chain": lambda: np.concatenate([parts[0], whole]),
+        "split": lambda: -whole,
+        "sum": lambda: sum(parts),
+        "maxima": lambda: functools.reduce(np.maximum, parts),
+    }.get(name, lambda: whole)()
+    assert_same(loaded(joined(name, 40), tmp_path).run({f"x{i}": x for i, x in enumerate(parts)})["y"], expected)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "concat")) for name in JOINS])
+def test_four_times_the_parts_take_about_four_times_the_work(name, tmp_path):
+    castiron.compile(joined(name, 5), tmp_path / "model.iron", target="host")
+    small, large = (calls_to_compile(joined(name, n), tmp_path / "model.iron") for n in (41, 164))
+    assert large < 6 * small

@@ -7,7 +7,7 @@ from typing import Final, TypeAlias
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
 from castiron.compiler.graph.scope import Container, Item, Scope, Sizes
-from castiron.compiler.kernels import constants, views
+from castiron.compiler.kernels import constants, folding, views
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.program import plan
 from castiron.compiler.program.plan import Block, Slot
@@ -151,7 +151,10 @@ def _chosen(condition: Expr, a: Item, b: Item, inner: Collection[Symbol]) -> Ite
         return None
     sizes = []
     for index in constants.every_index(a.static_shape):
-        x, y = constants.known_element(a, index), constants.known_element(b, index)
+        first, second = folding.known_element(a, index), folding.known_element(b, index)
+        if first is None or second is None or first.assumptions or second.assumptions:
+            return None
+        x, y = first.value, second.value
         if not (isinstance(x, Expr) and isinstance(y, Expr) and (x.symbols | y.symbols).isdisjoint(inner)):
             return None
         sizes.append(symbolic.select(condition, x, y))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Final, NoReturn
 
 import onnx_ir as ir
@@ -19,6 +19,7 @@ from castiron.format.dtypes import DType
 from castiron.format.native import Fault
 
 _REQUIRED: Any = object()
+_MOST_MEMBERS: Final = 8  # of a broadcast size that later broadcasts take apart, which costs work for each
 
 
 def describe(node: ir.Node) -> str:
@@ -126,7 +127,7 @@ class Node:
             self.fail(f"an input is {x.dtype}, where integers are needed")
         if x.static_shape is None or int(x.size) > constants.SMALL * 32:
             self.fail(f"a list of integers has the length {x.size}", "give that input a small fixed length")
-        return self.scope.integers(x)
+        return self.scope.integers(x, self.where)
 
     def integer(self, x: Tensor) -> Expr:
         return self.integers(self.scalar(x))[0]
@@ -140,6 +141,14 @@ class Node:
         """A value that is to be a dimension. Every dimension must be known not to be negative."""
         self.require(symbolic.at_least(value, 0), what + " is {}, which is negative", value)
         return symbolic.maximum(value, 0)
+
+    def require_countable(self, *sizes: Expr) -> None:
+        """For sizes that become a model's data. What is known of overflow in its arithmetic rests on this."""
+        for size in sizes:
+            for each in sorted(size.symbols, key=lambda each: each.key):
+                if each.low >= 0 and each.extent is None:
+                    fits = symbolic.at_least(symbolic.LONGEST_AXIS, each.expr)
+                    self.require(fits, "the size {} is above 2**48, the largest that a model may read", each.expr)
 
     def constant(self, x: Tensor) -> Array | None:
         return None if x.constant_size is None else constants.evaluate(x)
@@ -156,12 +165,12 @@ class Node:
         ordered = sorted(members, key=lambda size: (size.constant is None, size.key))
         result = next((size for size in ordered if symbolic.equal(size, 1) == 0), None)
         # min(n, 512) is 1 only where n is, so it can only match n.
-        ordered = [a for a in ordered if not any(_is_capped(a, b) for b in ordered)]
+        ordered = [size for size in ordered if not _is_capped(size, members)]
         if result is None:
             result = ordered[-1]
             for size in reversed(ordered[:-1]):
-                result = symbolic.select(symbolic.equal(size, 1), result, size)
-            if len(ordered) > 1:
+                result = self.scope.shortened(symbolic.select(symbolic.equal(size, 1), result, size))
+            if 1 < len(ordered) <= _MOST_MEMBERS:
                 self.scope.broadcasts[result] = members
         for size in sorted(distinct, key=lambda size: size.key):
             fits = symbolic.any_of((symbolic.equal(size, result), symbolic.equal(size, 1)))
@@ -199,8 +208,9 @@ class Node:
         return Pointwise(dtype or tensors[0].dtype, shape, element)
 
 
-def _is_capped(a: Expr, b: Expr) -> bool:
-    atom = a.atom
-    if not isinstance(atom, symbolic.Operation) or atom.kind != "min" or b not in atom.operands:
+def _is_capped(size: Expr, others: Collection[Expr]) -> bool:
+    """Whether it is the least of one of `others` and of sizes above 1."""
+    atom = size.atom
+    if not isinstance(atom, symbolic.Operation) or atom.kind != "min":
         return False
-    return all(operand == b or operand.low > 1 for operand in atom.operands)
+    return any(b in others and all(a == b or a.low > 1 for a in atom.operands) for b in atom.operands)

@@ -7,15 +7,19 @@ from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels import constants, views
+from castiron.compiler.kernels import constants, folding, views
+from castiron.compiler.kernels.arithmetic import integer_range
 from castiron.compiler.kernels.tensor import External, Pointwise, Tensor, next_serial
 from castiron.compiler.program import plan
 from castiron.compiler.program.plan import Block, Slot
-from castiron.compiler.symbolic import INT64_MAX, INT64_MIN, Expr, Size, Symbol
+from castiron.compiler.symbolic import INT64_MAX, INT64_MIN, ZERO, Expr, Size, Symbol
 from castiron.format.dtypes import DType
+from castiron.format.signatures import BUILTIN_PREFIX
+
+_MOST_TERMS: Final = 16  # of a size that stays an expression
 
 Sizes: TypeAlias = tuple[Expr | None, ...]
 """A shape, with None for a size that may vary."""
@@ -117,27 +121,39 @@ class Scope:
             self.emit(plan.BindShape(slot, tuple(map(fresh.get, range(len(shape))))))
         return External(dtype, [fresh[axis].expr if size is None else size for axis, size in enumerate(shape)], slot)
 
-    def integers(self, tensor: Tensor, low: int = INT64_MIN, high: int = INT64_MAX) -> list[Expr]:
+    def integers(self, tensor: Tensor, where: str, low: int = INT64_MIN, high: int = INT64_MAX) -> list[Expr]:
         """The elements of a small integer tensor of a fixed shape, which the caller promises are in this range.
 
         Those that depend on data are computed and read back, which ends the current command list.
         """
         assert tensor.static_shape is not None and tensor.dtype.kind != "f"
         if ("integers", tensor) not in self._known:
-            elements = [constants.known_element(tensor, index) for index in constants.every_index(tensor.static_shape)]
+            known = [folding.known_element(tensor, index) for index in constants.every_index(tensor.static_shape)]
+            for condition, cause, value in (each for element in filter(None, known) for each in element.assumptions):
+                self.require(condition, where, cause, [value])
+            elements = [element and element.value for element in known]
             if None in elements:
-                low, high = (0, 1) if tensor.dtype is DType.bool else (low, high)
-                symbols = tuple(self.symbol(low, high) for _ in elements)
+                least, most = integer_range(tensor.dtype)
+                symbols = tuple(self.symbol(max(low, least), min(high, most)) for _ in elements)
                 self.emit(plan.BindValues(self.slot_of(tensor), symbols))
                 elements = [new.expr if old is None else old for old, new in zip(elements, symbols, strict=True)]
             self._known["integers", tensor] = elements
         return list(self._known["integers", tensor])
 
-    def with_shallow_sizes(self, tensor: Tensor) -> Tensor:
-        """The same, with a symbol for each size whose expression has grown too deep."""
-        deep = [size for size in tensor.shape if constants.is_too_deep(size)]
-        for size in deep:
-            if ("size", size) not in self._known:
-                self._known["size", size] = self.integers(views.vector([size]), max(size.low, 0), size.high)[0]
-        shape = [self._known["size", size] if size in deep else size for size in tensor.shape]
-        return views.view(tensor, shape, list) if deep else tensor
+    def shortened(self, size: Expr) -> Expr:
+        """The size, or else a symbol for it if its expression has grown too long or too deep to build on."""
+        if len(size.terms) <= _MOST_TERMS and not folding.is_too_deep(size):
+            return size
+        if ("size", size) not in self._known:
+            name = self._known["size", size] = self.symbol(max(size.low, 0), size.high)
+            self.emit(plan.Call(BUILTIN_PREFIX + "copy", (size,), (name,)))
+        known: Symbol = self._known["size", size]
+        return known.expr
+
+    def running_totals(self, sizes: Sequence[Expr]) -> list[Expr]:
+        """From 0 to the sum of all. Each is short, so that the work is in proportion to their number."""
+        return list(itertools.accumulate(sizes, lambda total, size: self.shortened(total + size), initial=ZERO))
+
+    def with_short_sizes(self, tensor: Tensor) -> Tensor:
+        shape = tuple(map(self.shortened, tensor.shape))
+        return tensor if shape == tensor.shape else views.view(tensor, shape, list)

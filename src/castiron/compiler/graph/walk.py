@@ -15,7 +15,7 @@ from castiron.compiler.graph.flow import Results
 from castiron.compiler.graph.node import Node, constant_from, qualified_name
 from castiron.compiler.graph.rounding import Rounding
 from castiron.compiler.graph.scope import Container, Item, Scope
-from castiron.compiler.kernels import constants
+from castiron.compiler.kernels import folding
 from castiron.compiler.kernels.tensor import Tensor, ancestry, next_serial
 from castiron.compiler.ops.registry import LOWERINGS, Lowering
 
@@ -88,7 +88,7 @@ class Walker:
             if isinstance(item, Tensor) and item.serial > start:
                 if math.prod(max(size.low, 1) for size in item.shape) >= _TOO_MANY:
                     node.fail(f"a result of the shape {list(item.shape)} is too large for any memory")
-                results[position] = constants.folded(self.scope.with_shallow_sizes(item))
+                results[position] = folding.folded(self.scope.with_short_sizes(item))
         for tensor in ancestry((item for item in results if isinstance(item, Tensor)), lambda t: t.serial > start):
             if tensor.serial > start:
                 tensor.source = tensor.source or node.where

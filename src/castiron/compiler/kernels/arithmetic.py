@@ -18,6 +18,8 @@ from castiron.format.dtypes import DType
 BOOL: Final = DType.bool
 INDEX: Final = DType.int64
 
+_MOST_TERMS: Final = 16  # of an expression that stands for a model's own arithmetic
+
 _COMPARISONS: Final[Mapping[str, Callable[[Expr, Expr], Expr]]] = {
     "eq": symbolic.equal,
     "ne": symbolic.unequal,
@@ -44,17 +46,14 @@ def integer_range(dtype: DType) -> tuple[int, int]:
     return (0, 2**dtype.bits - 1) if dtype.kind == "u" else (-(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1) - 1)
 
 
-def _cannot_wrap(value: Expr, dtype: DType) -> bool:
-    """Whether `value` may stand for a number of this type. Sizes are taken to fit 32 bits where a model says so."""
+def _is_within(value: Expr, dtype: DType) -> bool:
+    """Whether a number of 64 bits is known to be one of this type as well."""
     low, high = integer_range(dtype)
-    if value.constant is not None:
-        return low <= value.constant <= high
-    if dtype.bits < 64 and low <= value.low and value.high <= high:
-        return True
-    if dtype.kind != "i" or dtype.bits < 32 or len(value.terms) > 16:
-        return False
-    # Large factors and powers are the marks of a hash, which means to wrap.
-    return all(abs(factor) < 2 ** (dtype.bits // 2) and len(set(atoms)) == len(atoms) for atoms, factor in value.terms)
+    return dtype is not DType.uint64 and low <= value.low and value.high <= high
+
+
+def _is_plain_quotient(value: Expr, divisor: Expr) -> bool:
+    return isinstance(value.atom, Operation) and value.atom.kind == "floordiv" and value.atom.operands[1] == divisor
 
 
 class Arithmetic:
@@ -91,9 +90,30 @@ class Arithmetic:
         value = symbolic.expr(value)
         if value.constant is not None:
             return self.constant(value.constant, dtype)
-        if dtype is INDEX or _cannot_wrap(value, dtype):
+        if dtype is INDEX or _is_within(value, dtype) or self._assumes_fit(value, dtype):
             return Value(self, dtype, expr=value)
         return self._lanewise("convert", dtype, [self.integer(value)])
+
+    def fitting(self, value: Expr, dtype: DType) -> Value:
+        """An integer that the caller promises is a number of this type."""
+        return Value(self, dtype, expr=value) if value.constant is None else self.constant(value.constant, dtype)
+
+    def _unwrapped(self, result: Expr, dtype: DType) -> Value | None:
+        """The result of an operation in this type as an expression, unless it might have wrapped around."""
+        if result.constant is not None:
+            return self.constant(result.constant, dtype)
+        if len(result.terms) > _MOST_TERMS:
+            return None
+        is_known = symbolic.stays_in_64_bits(result) and _is_within(result, dtype)
+        return Value(self, dtype, expr=result) if is_known or self._assumes_fit(result, dtype) else None
+
+    def _assumes_fit(self, value: Expr, dtype: DType) -> bool:
+        """Whether the host will check that `value` is a number of this type. Nothing is assumed in a kernel."""
+        return False
+
+    def _assumes_nonzero(self, divisor: Expr) -> bool:
+        """Whether the host will check that a divisor is not 0."""
+        return False
 
     def condition(self, value: Expr | Value) -> Value:
         return value if isinstance(value, Value) else self.integer(value, BOOL)
@@ -126,9 +146,9 @@ class Arithmetic:
         dtype = BOOL if op in _COMPARISONS else first.dtype
         rule = (_ON_CONDITIONS if first.dtype is BOOL else _ON_INTEGERS).get(op)
         if rule and first.expr is not None and last.expr is not None:
-            result = rule(first.expr, last.expr)
-            if _cannot_wrap(result, dtype):
-                return self.integer(result, dtype)
+            result = self._unwrapped(rule(first.expr, last.expr), dtype)
+            if result is not None:
+                return result
         if dtype is BOOL and op in ("and", "or"):
             for known, other in ((first, last), (last, first)):
                 if known.constant is not None:
@@ -159,7 +179,9 @@ class Arithmetic:
     def _extreme(self, rule: Callable[..., Expr], loses: Callable[..., Value], *numbers: Number) -> Value:
         a, b = self._values(numbers)
         if a.expr is not None and b.expr is not None and a.dtype is not DType.uint64:
-            return self.integer(rule(a.expr, b.expr), a.dtype)
+            result = self._unwrapped(rule(a.expr, b.expr), a.dtype)
+            if result is not None:
+                return result
         if a.constant is not None:
             a, b = b, a
         return self.select(loses(a, b) | b.ne(b) if a.dtype.kind == "f" else loses(a, b), b, a)
@@ -170,13 +192,23 @@ class Arithmetic:
         if x.dtype.kind == "f":
             return self.apply("div", x, y)
         if x.expr is not None and y.expr is not None and y.expr.low >= 0 and x.dtype.kind == "i":
-            floor = x.expr // y.expr
-            if x.expr.low < 0:
-                floor = symbolic.select(symbolic.less(x.expr, 0), -(-x.expr // y.expr), floor)
-            return self.integer(floor, x.dtype)
+            result = self._unwrapped(self._truncated(x.expr, y.expr), x.dtype)
+            if result is not None:
+                return result
         flips = y.eq(-1) & (x.dtype.kind == "i")
         quotient = self.apply("div", x, self.select(y.eq(0) | flips, 1, y))
         return self.select(y.eq(0), 0, self.select(flips, -x, quotient))
+
+    def _truncated(self, x: Expr, divisor: Expr) -> Expr:
+        """The quotient, for a divisor that is not negative."""
+        quotient = x // divisor
+        if x.low < 0:
+            quotient = symbolic.select(symbolic.less(x, 0), -(-x // divisor), quotient)
+        # Algebra cancels n // n to 1, which is not the quotient where n is 0.
+        cancels = divisor.low == 0 and quotient != 0 and not _is_plain_quotient(x // divisor, divisor)
+        if cancels and not self._assumes_nonzero(divisor):
+            return symbolic.select(symbolic.equal(divisor, 0), 0, quotient)
+        return quotient
 
     def remainder(self, a: Number, b: Number, *, floored: bool = False) -> Value:
         """Of integers: with the dividend's sign, or the divisor's if `floored`. It is 0 for a divisor of 0."""
@@ -187,7 +219,9 @@ class Arithmetic:
             and x.dtype.kind == "i"
             and (floored or min(x.expr.low, y.expr.low) >= 0)
         ):
-            return self.integer(x.expr % y.expr, x.dtype)
+            result = self._unwrapped(x.expr % y.expr, x.dtype)
+            if result is not None:
+                return result
         rest = self.apply("rem", x, self.select(y.eq(0) | (y.eq(-1) & (x.dtype.kind == "i")), 1, y))
         return self.select(rest.ne(0) & ((rest ^ y) < 0), rest + y, rest) if floored else rest
 

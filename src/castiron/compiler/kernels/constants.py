@@ -1,28 +1,24 @@
-"""Evaluates at compile time what depends only on weights and sizes, by the lowerings that run time would use."""
+"""Evaluates at compile time what depends only on weights, by the lowerings that run time would use."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 from types import EllipsisType
 from typing import Final
 
 import numpy as np
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels import formats, views
+from castiron.compiler.kernels import formats
 from castiron.compiler.kernels.ir import Value
 from castiron.compiler.kernels.semantics import Array, compute
-from castiron.compiler.kernels.tensor import Constant, Index, Kernel, Pointwise, Reduction, Tensor, Trace, ancestry
-from castiron.compiler.symbolic import Expr, Operation, Symbol
-from castiron.format.dtypes import DType
+from castiron.compiler.kernels.tensor import Constant, Index, Kernel, Pointwise, Reduction, Tensor, ancestry
+from castiron.compiler.symbolic import Symbol
 
 SMALL: Final = 128
 """Tensors up to this size are folded at once, since they may become shapes."""
 
 _CHUNK: Final = 1 << 16  # elements evaluated at a time, which bounds the temporaries
 _KEPT: Final = 1 << 12  # elements of a result that is computed just once, however many others build on it
-_LOOKS: Final = 256  # how many tensors one element's folding may look into
-_DEEPEST: Final = 40  # operations inside one another in a size; whatever walks them recurses
 _UFUNCS: Final = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -138,78 +134,3 @@ def _computed(tensor: Pointwise | Reduction, arrays: Mapping[Tensor, Array]) -> 
     wide = np.float64 if tensor.dtype.kind == "f" else terms.dtype
     with np.errstate(all="ignore"):
         return np.asarray(_UFUNCS[tensor.combiner].accumulate(terms, -1, wide)[..., -1], terms.dtype)
-
-
-class _Folding(Trace):
-    """Looks through small tensors, and unrolls small reductions."""
-
-    def __init__(self) -> None:
-        super().__init__(lambda tensor: self._may_look())
-        self._looks = 0
-        self._depth = 0
-
-    def _may_look(self) -> bool:
-        self._looks += 1
-        return self._looks < _LOOKS and self._depth < 32
-
-    def _read_anew(self, tensor: Tensor, index: Index) -> Value:
-        self._depth += 1
-        if (
-            isinstance(tensor, Reduction)
-            and symbolic.product(tensor.extents).constant in range(SMALL)
-            and self._may_look()
-        ):
-            value = tensor.identity(self)
-            for position in every_index([size.constant or 0 for size in tensor.extents]):
-                value = tensor.combine(value, tensor.term(self, index, tuple(map(symbolic.expr, position))))
-        else:
-            value = super()._read_anew(tensor, index)
-        self._depth -= 1
-        return value
-
-
-@lru_cache(1 << 14)
-def _depth(value: Expr) -> int:
-    operations = (atom for atoms, _ in value.terms for atom in atoms if isinstance(atom, Operation))
-    return max((1 + max(map(_depth, each.operands)) for each in operations), default=0)
-
-
-def is_too_deep(value: Expr) -> bool:
-    """Whether it must be treated as data, so that the next expression starts afresh."""
-    return _depth(value) > _DEEPEST
-
-
-def known_element(tensor: Tensor, index: tuple[int, ...]) -> Expr | float | None:
-    """An integer or a boolean in terms of sizes, or a constant float, if the element is one."""
-    b = _Folding()
-    value = tensor.load(b, index)
-    if any(each.op == "check" for each in b.body):
-        return None
-    if value.expr is None:
-        return value.constant
-    return None if b.depends_on_data(value.expr) or is_too_deep(value.expr) else value.expr
-
-
-def folded(tensor: Tensor) -> Tensor:
-    """A small tensor as a constant or a table of sizes, if it is one."""
-    shape = tensor.static_shape
-    if shape is None or math.prod(shape) > SMALL or not isinstance(tensor, Pointwise | Reduction):
-        return tensor
-    if tensor.constant_size is not None:
-        return Constant.of(np.array(evaluate(tensor)), tensor.dtype)
-    elements = []
-    for index in every_index(shape):
-        element = known_element(tensor, index)
-        if element is None:
-            return tensor
-        elements.append(element)
-    numbers = [each.constant if isinstance(each, Expr) else each for each in elements]
-    if None not in numbers:
-        with np.errstate(all="ignore"):
-            return Constant.of(np.array(numbers, formats.compute_type(tensor.dtype).numpy).reshape(shape), tensor.dtype)
-    sizes = [each for each in elements if isinstance(each, Expr)]
-    return (
-        views.vector(sizes, tensor.dtype, shape)
-        if tensor.dtype.bits >= 8 and tensor.dtype is not DType.uint64
-        else tensor
-    )

@@ -10,7 +10,7 @@ from castiron.compiler.graph import flow
 from castiron.compiler.graph.flow import Iteration, Results
 from castiron.compiler.graph.node import Node
 from castiron.compiler.graph.scope import Item
-from castiron.compiler.kernels import constants, views
+from castiron.compiler.kernels import folding, views
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import Expr
@@ -43,7 +43,7 @@ def if_(node: Node, condition: Tensor) -> Results:
         return [item if _is_read(value) else None for value, item in zip(node.onnx.outputs, results, strict=False)]
 
     # Exporters guard code with tests of sizes, and what a guard keeps out need not make sense.
-    is_guard = constants.known_element(node.scalar(condition), ()) is not None
+    is_guard = folding.known_element(node.scalar(condition), ()) is not None
     then, otherwise = partial(side, "then_branch"), partial(side, "else_branch")
     return flow.branch(node, _truth(node, condition), then, otherwise, may_fail=is_guard)
 
@@ -92,7 +92,7 @@ class _Carried:
 
 @lowering("Loop")
 def loop(node: Node, trips: Tensor | None = None, condition: Tensor | None = None, *initial: Item) -> Results:
-    """With a trip count and no condition, the body's condition is ignored, as the specification says."""
+    """The body's condition ends the loop even if the node has no condition input, as in ONNX Runtime."""
     count = len(initial)
     body = subgraph(node, "body", 2 + count, 1 + max(count, len(node.onnx.outputs)))
     carried = _Carried(body, initial, 2, 1)
@@ -103,12 +103,7 @@ def loop(node: Node, trips: Tensor | None = None, condition: Tensor | None = Non
     def iteration(counter: Expr, values: list[Item]) -> Iteration:
         control = views.vector([counter], shape=counter_shape), views.filled(DType.bool, condition_shape, 1)
         proceed, *results = node.lower_graph(body, [*control, *carried.all(values)])
-        is_counted = condition is None and trips is not None
-        return Iteration(
-            carried.changing(results),
-            [results[i] for i in scans],
-            symbolic.ONE if is_counted else _truth(node, proceed),
-        )
+        return Iteration(carried.changing(results), [results[i] for i in scans], _truth(node, proceed))
 
     limit = None if trips is None else symbolic.maximum(node.integer(trips), 0)
     start = symbolic.ONE if condition is None else _truth(node, condition)

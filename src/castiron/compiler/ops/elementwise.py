@@ -41,7 +41,15 @@ _VARIADIC: Final[Mapping[str, Callable[[Value, Value], Value]]] = {
 def variadic(node: Node, first: Tensor, *others: Tensor) -> Tensor:
     node.require_same_type(first, *others)
     node.require_kind("f" if node.op == "Mean" else "fiu", first)
-    result = functools.reduce(lambda a, b: node.pointwise(_VARIADIC[node.op], a, b), others, first)
+    shape = node.broadcast_shape(*(x.shape for x in (first, *others)))
+
+    def settled(x: Tensor) -> Tensor:
+        """Sizes in doubt meet once for all the operands, and not again at each step."""
+        pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=True)
+        return views.broadcast_to(x, [size if size == 1 else full for size, full in pairs])
+
+    operands = map(settled, (first, *others))
+    result = functools.reduce(lambda a, b: node.pointwise(_VARIADIC[node.op], a, b), operands)
     return node.pointwise(lambda total: total / (len(others) + 1), result) if node.op == "Mean" else result
 
 

@@ -53,7 +53,8 @@ def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     node.require(symbolic.unequal(step, 0), "delta is 0")
     span = symbolic.select(symbolic.at_least(step, 0), last - first, first - last)
     count = symbolic.maximum((span - 1) // symbolic.maximum(step, -step) + 1, 0)
-    return Pointwise(start.dtype, [count], lambda b, index: b.integer(first + index[0] * step, start.dtype))
+    node.require(symbolic.at_least(symbolic.LONGEST_AXIS, count), "{} elements are too many for any memory", count)
+    return Pointwise(start.dtype, [count], lambda b, index: b.fitting(first + index[0] * step, start.dtype))
 
 
 def _float_range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
@@ -69,7 +70,8 @@ def _float_range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Ten
         first = start.load(b, ())
         return first + b.convert(b.integer(index[0]), first.dtype) * delta.load(b, ())
 
-    (count,) = node.scope.integers(node.pointwise(length, start, limit, delta, dtype=INDEX), -1, _LONGEST_RANGE)
+    lengths = node.pointwise(length, start, limit, delta, dtype=INDEX)
+    (count,) = node.scope.integers(lengths, node.where, -1, _LONGEST_RANGE)
     node.require(symbolic.at_least(count, 0), "the range has no end: delta is 0, or a value is not finite")
     return Pointwise(start.dtype, [symbolic.maximum(count, 0)], element)
 

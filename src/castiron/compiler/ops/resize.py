@@ -64,7 +64,7 @@ def _computed_size(node: Node, size: Callable[[Kernel], Value]) -> Expr:
         b.check((value >= 0) & (value < _LARGEST), node.fault("a scale is negative, NaN or far too large"))
         return b.convert(value, DType.int64)
 
-    return node.scope.integers(Pointwise(DType.int64, (), element), low=0)[0]
+    return node.scope.integers(Pointwise(DType.int64, (), element), node.where, low=0)[0]
 
 
 def _scaled_axis(node: Node, number: int, entry: int, source: Expr, scales: Tensor) -> _Axis:

@@ -19,11 +19,14 @@ def identity(node: Node, x: Item) -> Item:
 
 @lowering("Shape")
 def shape_of(node: Node, x: Tensor) -> Tensor:
-    return views.vector(x.shape[node.attribute("start", 0) : node.attribute("end", None)])
+    sizes = x.shape[node.attribute("start", 0) : node.attribute("end", None)]
+    node.require_countable(*sizes)
+    return views.vector(sizes)
 
 
 @lowering("Size")
 def size_of(node: Node, x: Tensor) -> Tensor:
+    node.require_countable(x.size)
     return views.vector([x.size], shape=())
 
 

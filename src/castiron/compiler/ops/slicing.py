@@ -1,6 +1,5 @@
 """Operators that cut tensors apart and join them."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Final
 
@@ -11,10 +10,9 @@ from castiron.compiler.kernels.ir import Value
 from castiron.compiler.kernels.tensor import Index, Kernel, Output, Phase, Pointwise, Procedure, Tensor
 from castiron.compiler.ops.axes import by_axis, checked_axes, listed, require_same_shape
 from castiron.compiler.ops.registry import lowering
-from castiron.compiler.symbolic import INT64_MAX, Expr, Size
+from castiron.compiler.symbolic import INT64_MAX, LONGEST_AXIS, Expr, Size
 
 _FEW_PARTS: Final = 4  # with more, choosing a part for every vector costs more than a copy
-_BEYOND_ANY_SIZE: Final = 2**48
 _MEANT_AS_ENDLESS: Final = 10**9  # exporters with 32-bit integers write this or INT32_MAX for "to the end"
 
 
@@ -37,7 +35,7 @@ def concat(node: Node, first: Tensor, *others: Tensor) -> Tensor:
         require_same_shape(node, replaced(x.shape, axis, 0), replaced(common, axis, 0), "its inputs off the axis")
     if len(parts) == 1:
         return parts[0]
-    starts = list(itertools.accumulate((x.shape[axis] for x in parts), initial=symbolic.ZERO))
+    starts = node.scope.running_totals([x.shape[axis] for x in parts])
     shape = replaced(common, axis, starts[-1])
 
     def element(b: Kernel, index: Index, low: int = 0, high: int = len(parts)) -> Value:
@@ -77,12 +75,13 @@ def split(node: Node, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
     if len(sizes) != count:
         node.fail(f"it has {len(sizes)} lengths for {count} outputs")
     sizes = [node.size(size, "the length of a part") for size in sizes]
-    node.require_equal(symbolic.total(sizes), whole, "the sum of the parts' lengths and the size of the axis")
+    *starts, end = node.scope.running_totals(sizes)
+    node.require_equal(end, whole, "the sum of the parts' lengths and the size of the axis")
 
     def part(start: Expr, size: Expr) -> Tensor:
         return views.view(x, replaced(x.shape, axis, size), lambda index: replaced(index, axis, index[axis] + start))
 
-    return list(map(part, itertools.accumulate(sizes, initial=symbolic.ZERO), sizes))
+    return list(map(part, starts, sizes))
 
 
 @lowering("Slice")
@@ -106,9 +105,7 @@ def slice_(
         node.fail("starts, ends, axes and steps differ in length")
     for stride in strides:
         node.require(symbolic.unequal(stride, 0), "a step is 0")
-    strides = [
-        symbolic.clamp(each, -_BEYOND_ANY_SIZE, _BEYOND_ANY_SIZE) for each in by_axis(sliced, strides, [1] * x.rank)
-    ]
+    strides = [symbolic.clamp(each, -LONGEST_AXIS, LONGEST_AXIS) for each in by_axis(sliced, strides, [1] * x.rank)]
     bounds = zip(by_axis(sliced, firsts, [0] * x.rank), by_axis(sliced, lasts, [INT64_MAX] * x.rank), strict=True)
     runs = [
         _run(size, _position(node, start, size), _position(node, end, size), stride)
@@ -126,7 +123,7 @@ def slice_(
 def _position(node: Node, bound: Expr, size: Expr) -> Expr:
     """A bound counted from the front. It may lie outside the axis, but never so far that a difference overflows."""
     if bound.constant is not None and abs(bound.constant) >= _MEANT_AS_ENDLESS and size.constant is None:
-        if abs(bound.constant) < _BEYOND_ANY_SIZE:
+        if abs(bound.constant) < INT64_MAX:
             cause = "the size {} reaches the bound {}, which was taken to mean the end of the axis"
             node.require(symbolic.less(size, abs(bound.constant)), cause, size, bound)
         return size if bound.constant > 0 else symbolic.expr(-1)

@@ -112,7 +112,8 @@ def true_positions(node: Node, mask: Tensor) -> Tensor:
     flat = views.reshape(mask, [mask.size])
     # Stored, so that counting and listing cannot disagree.
     flags = Pointwise(DType.bool, flat.shape, lambda b, index: b.convert(flat.load(b, index), DType.bool), order=[0])
-    (count,) = node.scope.integers(reductions.reduce(views.converted(flags, DType.int64), [0], "sum"), low=0)
+    total = reductions.reduce(views.converted(flags, DType.int64), [0], "sum")
+    (count,) = node.scope.integers(total, node.where, low=0)
     positions = Output(DType.int64, [count])
 
     def collect(b: Kernel, index: Index) -> None:

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from typing import Final
 
 from castiron.compiler.program.builder import ExecBuilder
-from castiron.compiler.symbolic import Atom, Expr, Monomial, Operation, Symbol
+from castiron.compiler.symbolic import ZERO, Atom, Expr, Monomial, Operation, Symbol
 from castiron.format.bytecode import Arg
 from castiron.format.signatures import BUILTIN_PREFIX
 
 _INSTRUCTIONS: Final = {"zero": "is_zero", "select": "select"}
+_MANY_TERMS: Final = 16
 
 
 class ScalarEmitter:
@@ -22,6 +23,7 @@ class ScalarEmitter:
         self._builder = builder
         self._numbers = itertools.count(parameter_count)
         self._known: ChainMap[object, Arg] = ChainMap()
+        self._last_long_sum = ZERO
 
     def fresh(self) -> Arg:
         return self._builder.r(next(self._numbers))
@@ -43,6 +45,20 @@ class ScalarEmitter:
     def emit(self, value: Expr) -> Arg:
         if value.constant is not None:
             return self._builder.imm(value.constant)
+        return self._sum(value) if len(value.terms) < _MANY_TERMS else self._long_sum(value)
+
+    def _long_sum(self, value: Expr) -> Arg:
+        """An arena's offsets each add one size to the last, so each is computed from the one before."""
+        if value not in self._known:
+            step = value - self._last_long_sum if self._last_long_sum in self._known else value
+            if len(step.terms) < _MANY_TERMS:
+                self._known[value] = self._once("add", self._known[self._last_long_sum], self.emit(step))
+            else:
+                self._known[value] = self._sum(value)
+        self._last_long_sum = value
+        return self._known[value]
+
+    def _sum(self, value: Expr) -> Arg:
         # The constant term comes last, since sums that differ only in it are common.
         terms = sorted(value.terms, key=lambda term: (not term[0], term[1] < 0))
         total = self._term(*terms[0])

@@ -2,7 +2,8 @@
 
 The form is canonical, so `==` tells whether two expressions are *known* to be equal. Conditions are expressions
 that come to 0 or 1. Division rounds down, the remainder takes the divisor's sign, and both give 0 for a divisor of 0,
-unless it cancels: n // n is 1, since ONNX leaves 0 / 0 open and nothing indexes an empty axis.
+unless it cancels: n // n is 1, since nothing indexes an empty axis. Nothing wraps here. A model's own arithmetic
+does, so kernels/arithmetic.py keeps it as an expression only where that makes no difference.
 """
 
 from castiron.compiler.symbolic.derived import all_of, any_of, ceildiv, clamp, less, unequal, within, without_remainders
@@ -28,10 +29,12 @@ from castiron.compiler.symbolic.expressions import (
     symbol,
     total,
 )
+from castiron.compiler.symbolic.magnitudes import LONGEST_AXIS, operands_in, stays_in_64_bits
 
 __all__ = [
     "INT64_MAX",
     "INT64_MIN",
+    "LONGEST_AXIS",
     "ONE",
     "ZERO",
     "Atom",
@@ -51,8 +54,10 @@ __all__ = [
     "less",
     "maximum",
     "minimum",
+    "operands_in",
     "product",
     "select",
+    "stays_in_64_bits",
     "symbol",
     "total",
     "unequal",

@@ -17,7 +17,7 @@ INT64_MAX: Final = 2**63 - 1
 Kind: TypeAlias = Literal["floordiv", "mod", "min", "max", "nonnegative", "zero", "select"]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
-_LARGEST_MERGED: Final = 1 << 31  # divisor made of two, which keeps its numerator within 64 bits
+_LARGEST_MERGED: Final = 1 << 31  # divisor that may be rewritten, which keeps its numerator within 64 bits
 REMEMBERED: Final = 1 << 14  # results of each operation: a model's layers ask the same questions over and over
 
 
@@ -317,7 +317,7 @@ def _without_whole_steps(value: Expr, by: int) -> tuple[int, Expr]:
     A strided window's (n - 1) // 2 + 1 becomes (n + 1) // 2, so that products of such sizes are plainly not negative.
     """
     constant = 0 if value.terms[0][0] else value.terms[0][1]
-    steps = constant // by if (value - constant).low >= 0 else 0
+    steps = constant // by if by < _LARGEST_MERGED and (value - constant).low >= 0 else 0
     return steps, value - steps * by
 
 
