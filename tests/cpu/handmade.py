@@ -10,8 +10,11 @@ from castiron.compiler.targets.cpu.llvm import compile_object
 from castiron.compiler.targets.cpu.runner import BASELINES
 from castiron.errors import RunError
 from castiron.format.native import Space
+from castiron.format.tables import table_of
+from castiron.format.variants import StoredCommandList
 from castiron.runtime.cpu import system
 from castiron.runtime.cpu.driver import CpuExecutable
+from castiron.runtime.device.interface import BoundList
 
 KERNELS = ("add", "add_reversed", "fail", "meet", "dawdle", "touch", "count")
 SOURCE = Path(__file__).with_name("kernels.ll")
@@ -47,16 +50,18 @@ def prepare(owner, commands, *, tensors=0, arena=(-1, 0), constants=(), sizes=la
     """Each command is (kernel, tasks, *operands)."""
     rows, operands = [], []
     for kernel, *own in commands:
-        rows.append((KERNELS.index(kernel), len(operands), len(own)))
+        rows.append((KERNELS.index(kernel), len(operands), len(own), -1, -1))
         operands += own
     return owner.prepare(
-        np.array(rows, np.int64).reshape(-1, 3),
-        np.array(operands, np.int64).reshape(-1, 4),
-        arena,
-        np.array([constant.ctypes.data for constant in constants], np.int64),
-        tensors,
-        sizes,
-        lambda index, status: RunError(f"command {index} gave status {status}"),
+        BoundList(
+            stored=StoredCommandList(
+                commands=table_of("commands", rows), operands=table_of("operands", operands), arena=arena
+            ),
+            constants=np.array([constant.ctypes.data for constant in constants], np.int64),
+            tensor_count=tensors,
+            sizes=sizes,
+            on_fault=lambda index, status: RunError(f"command {index} gave status {status}"),
+        )
     )
 
 

@@ -9,7 +9,7 @@ from castiron.compiler.targets.cpu.runner import BASELINES, IMAGES, build_image,
 from castiron.errors import LoadError
 from castiron.format.levels import LEVELS
 from castiron.runtime.cpu import features, system
-from castiron.runtime.cpu.driver import missing_features
+from castiron.runtime.cpu.features import missing_features
 from cpu.handmade import executable
 from probes import in_child
 

@@ -8,7 +8,7 @@ import castiron
 from castiron.compiler.targets.cpu import backend
 from castiron.compiler.targets.cpu.llvm import compile_object
 from castiron.format.levels import LEVELS, Level
-from castiron.runtime.cpu.driver import missing_features
+from castiron.runtime.cpu.features import missing_features
 from kernels.emulated_amx import emulated
 from kernels.small_models import Compiled, assert_close, convolved, model_of, normal
 

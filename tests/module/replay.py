@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import castiron
-from castiron.runtime.sequences import TensorSequence
+from castiron.runtime.interpreter.sequences import TensorSequence
 
 
 def plain(value):

@@ -15,7 +15,7 @@ import castiron
 from castiron.cli import verify
 from castiron.format.container import HEADER, open_container
 from castiron.format.integrity import find_damage
-from castiron.runtime import served_file
+from castiron.runtime.weights import served_file
 from probes import wait_until
 
 

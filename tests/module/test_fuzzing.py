@@ -15,7 +15,7 @@ from castiron.format import bytecode, text
 from castiron.format.container import HEADER, Container
 from castiron.format.integrity import find_damage
 from castiron.format.tables import read_tables
-from castiron.runtime.interpreter import Call
+from castiron.runtime.interpreter.invocation import Invocation
 from castiron.runtime.linked import LinkedModule
 
 STEPS = 200
@@ -46,15 +46,15 @@ def mutated(rng, original):
     metadata = memoryview(data)[offset : offset + size]
     tables = read_tables(metadata)
     segment = tables["segments"][0]
-    words = np.frombuffer(data, "<i8", segment[2] // 8, segment[1])
+    words = np.frombuffer(data, "<i8", segment["size"] // 8, segment["offset"])
     for _ in range(rng.choice([1, 1, 2, 4])):
         where = rng.random()
         if where < 0.4:
             mutate_words(rng, words)
-            segment[3] = zlib.crc32(words)
+            segment["checksum"] = zlib.crc32(words)
         elif where < 0.85:
-            table = rng.choice([each for each in tables.values() if each.size and each.itemsize == 8])
-            mutate_words(rng, table.reshape(-1))
+            table = rng.choice([each for each in tables.values() if each.size and each.itemsize >= 8])
+            mutate_words(rng, table.view("<i8"))
         else:  # the FlatBuffer's own offsets are near its start
             metadata[rng.randrange(rng.choice([160, size]))] = rng.randrange(256)
     HEADER.pack_into(data, 0, *head, zlib.crc32(metadata), offset, size)
@@ -84,7 +84,7 @@ def run_briefly(container):
         parameters = container.program.functions[export.function].signature.parameters
         variables = [module.constants.variable(each.initial) for each in container.program.globals]
         with contextlib.suppress(OutOfSteps, castiron.RunError, castiron.InputError):
-            Call(module, variables).invoke(export.function, [3 if t == "int" else np.ones(4) for t in parameters])
+            Invocation(module, variables).invoke(export.function, [3 if t == "int" else np.ones(4) for t in parameters])
 
 
 def is_accepted(data):

@@ -10,7 +10,7 @@ from sources import compiled, parse
 
 import castiron
 from castiron.format.container import open_container
-from castiron.runtime.growing import Prefix
+from castiron.runtime.interpreter.values import Prefix
 
 STATE = {"present": "past"}
 

@@ -8,8 +8,8 @@ from programs import module_bytes, returning
 
 from castiron import BufferLimits, CompileError, ExecBuilder, LoadError, VirtualMachine
 from castiron.format.container import open_container
-from castiron.runtime.constants import Constants
-from castiron.runtime.device import HostMemory
+from castiron.runtime.device.host_memory import HostMemory
+from castiron.runtime.weights.constants import Constants
 from probes import in_child
 
 

@@ -5,7 +5,7 @@ import pytest
 from sources import compiled
 
 import castiron
-from castiron.runtime.recycling import RecyclingMemory
+from castiron.runtime.device.host_memory import RecyclingMemory
 
 SIZE = 50_000
 

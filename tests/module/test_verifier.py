@@ -7,7 +7,7 @@ from castiron.format import bytecode
 from castiron.format.bytecode import IMMEDIATE, REFERENCE, SCALAR, VOID, Arg, Instruction, InvalidCode
 from castiron.format.opcodes import OPS
 from castiron.format.signatures import Signature
-from castiron.format.verifier import Scope, verify
+from castiron.format.verifier import Declarations, verify
 
 # Each is the steps of a function with one parameter, the instruction at fault and what is said of it.
 MISTAKES = {
@@ -91,4 +91,4 @@ R0, I0 = Arg(REFERENCE, 0), Arg(SCALAR, 0)
 def test_what_only_a_damaged_file_can_hold(op, result, args, message):
     words = bytecode.encode([Instruction(OPS[op], result, args), Instruction(OPS["ret"], args=(R0,))])
     with pytest.raises(InvalidCode, match=message):
-        verify(bytecode.decode(words), [R0], Signature(("any",)), (1, 1), Scope([], [], 0))
+        verify(bytecode.decode(words), [R0], Signature(("any",)), (1, 1), Declarations([], [], 0))

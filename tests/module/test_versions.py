@@ -8,7 +8,6 @@ import sys
 import zlib
 from pathlib import Path
 
-import numpy as np
 import pytest
 from programs import assorted, call, module_bytes
 from promises import promises, schema
@@ -22,9 +21,9 @@ from castiron.format.integrity import find_damage
 from castiron.format.levels import LEVELS
 from castiron.format.native import Variant
 from castiron.format.opcodes import OPCODES, OPS
-from castiron.format.tables import COLUMNS, read_tables
+from castiron.format.tables import TABLES, read_tables, table_of
 from castiron.format.versions import Version
-from castiron.runtime.cpu.driver import missing_features
+from castiron.runtime.cpu.features import missing_features
 from machine import RUNNABLE
 from services.test_aarch64 import PREFIX, ROOT
 
@@ -118,16 +117,16 @@ def test_the_schema_its_generated_code_and_the_reader_agree():
     *_, offset, size = HEADER.unpack_from(data)
     root, tables = schema_generated.Module.GetRootAs(data, offset), read_tables(data[offset : offset + size])
     records = schema()
-    assert [name for name, _ in records["Module"]] == list(COLUMNS)
+    assert [name for name, _ in records["Module"]] == list(TABLES)
 
     def accessor(record, name):
         return getattr(record, name.title().replace("_", ""))
 
     for name, kind in records["Module"]:
         fields = records.get(kind.strip("[]"), [])
-        assert len(fields) == COLUMNS[name]
+        assert tuple(field for field, _ in fields) == (TABLES[name].names or ())
         items = map(accessor(root, name), range(accessor(root, f"{name}_length")()))
-        found = [[accessor(item, field)() for field, _ in fields] if fields else item for item in items]
+        found = [tuple(accessor(item, field)() for field, _ in fields) if fields else item for item in items]
         assert found == tables[name].tolist()
 
 
@@ -135,10 +134,10 @@ def test_what_a_later_release_may_add_without_a_new_version_is_passed_over(tmp_p
     """A field, a row of versions, a kind of segment, and a variant for a device or a CPU that is yet to come."""
 
     def end_with_another_field(builder):
-        builder.PrependInt64Slot(len(COLUMNS), 1, 0)
+        builder.PrependInt64Slot(len(TABLES), 1, 0)
         return builder.EndObject()
 
-    monkeypatch.setattr(schema_generated, "ModuleStart", lambda builder: builder.StartObject(len(COLUMNS) + 1))
+    monkeypatch.setattr(schema_generated, "ModuleStart", lambda builder: builder.StartObject(len(TABLES) + 1))
     monkeypatch.setattr(schema_generated, "ModuleEnd", end_with_another_field)
     ib = assorted()
     features = [(platform.machine(), "later"), ("later",)]
@@ -147,7 +146,7 @@ def test_what_a_later_release_may_add_without_a_new_version_is_passed_over(tmp_p
     layout = ib.get()._layout
     layout.segments.append(archive.in_memory("later.bin", 99, b"later"))
     layout.tables["segments"] = archive.segment_table(layout.segments, 0)
-    layout.tables["versions"] = np.vstack([layout.tables["versions"], [7, 7]])
+    layout.tables["versions"] = table_of("versions", [*layout.tables["versions"].tolist(), (7, 7)])
     with (tmp_path / "m.iron").open("wb") as file:
         archive.write_archive(file, layout.tables, layout.segments)
     vm = castiron.VirtualMachine(tmp_path / "m.iron")

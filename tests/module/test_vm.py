@@ -6,7 +6,7 @@ from programs import assorted, call
 
 from castiron import ExecBuilder, InputError, LoadError, RunError, VirtualMachine
 from castiron.format.signatures import BUILTINS
-from castiron.runtime.builtins import IMPLEMENTATIONS
+from castiron.runtime.interpreter.builtins import IMPLEMENTATIONS
 
 
 def builtin(name, *args, state=False, **options):

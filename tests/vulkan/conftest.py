@@ -80,7 +80,7 @@ def pretend(monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the Vulkan functions that the driver calls. `calls.fail(name, result)` makes one fail, once."""
-    from castiron.runtime.vulkan import api, buffers, context, pipelines, recording
+    from castiron.runtime.vulkan import api, buffers, logical, pipelines, recording
 
     class Calls(list):
         def fail(self, name, result, *, after=0):
@@ -98,6 +98,6 @@ def calls(monkeypatch):
             return call
 
     made, failures = Calls(), {}
-    for module in (buffers, context, pipelines, recording):
+    for module in (buffers, logical, pipelines, recording):
         monkeypatch.setattr(module, "lib", Library())
     return made

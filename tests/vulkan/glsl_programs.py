@@ -62,7 +62,7 @@ def compiled(code, environment="vulkan1.2"):
 def executable(kernel, **fields):
     access, code = KERNELS[kernel]
     record = {"name": "main", "module": 0, "workgroup_size": (GROUP, 1, 1), "access": access}
-    return spirv.Executable((compiled(code),), (spirv.Entry(**record | fields),))
+    return spirv.Executable((compiled(code),), (spirv.ShaderEntry(**record | fields),))
 
 
 def number(value):

@@ -23,11 +23,11 @@ def weighted(tmp_path):
     return save(tmp_path / "weighted.iron", [add(Y, X, WEIGHTS, len(WEIGHTS))])
 
 
-def context():
+def logical():
     from castiron.runtime.vulkan import driver
 
     (shared,) = driver._OPEN.values()
-    return shared.context
+    return shared.logical
 
 
 def runs_right(vm):
@@ -98,7 +98,7 @@ def test_spans_never_overlap_and_their_room_comes_back(weighted):
     from castiron.runtime.vulkan.heap import BLOCK_BYTES, Heap
 
     load(weighted)
-    heap, rng, held = Heap(context()), random.Random(0), []
+    heap, rng, held = Heap(logical()), random.Random(0), []
     for _ in range(1500):
         size = rng.choice([0, 1, 300, 70_000, 200_000])
         held.append((heap.allocate(size), size))
@@ -116,14 +116,14 @@ def test_one_huge_call_leaves_nothing_behind(weighted):
 
     load(weighted)
     gc.collect()
-    memory = driver._new_memory(context().physical)
+    memory = driver._new_memory(logical().physical)
     small = memory.allocate((1,), np.int32)
-    before = context().live["DeviceMemory"]
+    before = logical().live["DeviceMemory"]
     memory.allocate((100 << 20,), np.uint8)
-    assert context().live["DeviceMemory"] == before + 1
+    assert logical().live["DeviceMemory"] == before + 1
     for _ in range(3):
         memory.read_back((small,))
-    assert context().live["DeviceMemory"] == before
+    assert logical().live["DeviceMemory"] == before
 
 
 def test_a_tensor_beyond_one_allocation_is_refused(tmp_path, pretend):
@@ -159,7 +159,7 @@ def test_a_smaller_block_is_tried_before_giving_up(weighted, calls):
 
 def usage():
     gc.collect()
-    return +context().live, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+    return +logical().live, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
 
 def test_closing_frees_everything_at_once(weighted):
@@ -169,7 +169,7 @@ def test_closing_frees_everything_at_once(weighted):
     try:
         for mode in ("auto", "copy"):
             runs_right(load(weighted, constants=mode))
-            assert +context().live == before
+            assert +logical().live == before
     finally:
         gc.enable()
 

@@ -8,8 +8,8 @@ from castiron.cli.tensors import files_among, flatten, read_values
 from castiron.errors import InputError, RunError
 from castiron.format.text import printable
 from castiron.runtime import inputs
-from castiron.runtime.builtins import clone
-from castiron.runtime.entry import zeros
+from castiron.runtime.export import zeros
+from castiron.runtime.interpreter.builtins import clone
 from castiron.runtime.model import Model
 
 _LISTED_INPUTS: Final = 4

@@ -16,10 +16,11 @@ from castiron.errors import RunError
 from castiron.format.container import Container
 from castiron.format.native import Space
 from castiron.format.program import Program
+from castiron.format.tables import records
 from castiron.format.text import printable
 from castiron.format.variants import StoredCommandList, StoredVariant
-from castiron.runtime.constants import Constants
-from castiron.runtime.device import HostMemory
+from castiron.runtime.device.host_memory import HostMemory
+from castiron.runtime.weights.constants import Constants
 
 _MAP: Final = Box(0, 0, 1200, 500)
 _LABELLED: Final = 44  # a box with shorter sides has no room for text
@@ -98,7 +99,7 @@ def _bytes_by_source(container: Container) -> Counter[str]:
     program, parts = container.program, part_sizes(container)
     sizes = Counter({"(metadata)": parts["metadata"], "(bytecode)": parts["bytecode"]})
     for variant in program.variants:
-        sizes[f"(code for {variant.target})"] += container.segments[variant.segment][2]
+        sizes[f"(code for {variant.target})"] += container.segments[variant.segment].size
     # Tensors with equal bytes share their place.
     stored = {(each.segment, each.offset): each for each in map(program.tensor, range(len(program.tables["tensors"])))}
     for tensor in stored.values():
@@ -112,8 +113,8 @@ def _first_readers(program: Program) -> dict[str, str]:
     readers: dict[str, str] = {}
     for variant in program.variants:
         for commands in variant.command_lists(program.functions).values():
-            for _, first, count, nodes, _ in commands.commands.tolist():
-                for space, ordinal, _, _ in commands.operands[first : first + count].tolist():
+            for first, count, nodes in commands.commands[["first_operand", "operand_count", "source"]].tolist():
+                for space, ordinal in commands.operands[first : first + count][["space", "ordinal"]].tolist():
                     if space == Space.CONSTANT:
                         readers.setdefault(program.tensor(ordinal).source, program.pools.text(nodes))
     return readers
@@ -154,18 +155,18 @@ def _memory_plans(functions: SizeFunctions, variant: StoredVariant, open_size: i
 def _arena(
     program: Program, commands: StoredCommandList, kernels: Sequence[str], sizes: Sequence[int], arena: int
 ) -> Element:
-    operands, rows = commands.operands.tolist(), commands.commands.tolist()
+    operands, rows = commands.operands[["space", "size", "offset"]].tolist(), records(commands.commands)
     used = [
-        {sizes[size] + offset for space, _, size, offset in operands[first : first + count] if space == Space.ARENA}
-        for _, first, count, _, _ in rows
+        {sizes[size] + offset for space, size, offset in operands[first : first + count] if space == Space.ARENA}
+        for first, count in commands.commands[["first_operand", "operand_count"]].tolist()
     ]
     starts = sorted(set().union(*used))
     lengths = {start: end - start for start, end in zip(starts, [*starts[1:], arena], strict=False)}
     whole, canvas = Box(0, 0, len(rows), arena), _tag("div", class_="canvas arena")
     for start, length in lengths.items():
         canvas.append(_placed(Box(0, start, len(rows), length), whole, f"{length:,} bytes", class_="region"))
-    for position, ((entry, _, _, source, _), offsets) in enumerate(zip(rows, used, strict=True)):
-        tooltip = f"{kernels[entry]}: {program.pools.text(source)}"
+    for position, (command, offsets) in enumerate(zip(rows, used, strict=True)):
+        tooltip = f"{kernels[command.entry]}: {program.pools.text(command.source)}"
         canvas.extend(
             _placed(Box(position, at, 1, lengths[at]), whole, tooltip, class_="use") for at in sorted(offsets)
         )
@@ -175,7 +176,7 @@ def _arena(
 def _kernels(program: Program, variant: StoredVariant) -> Element:
     uses: list[list[str]] = [[] for _ in variant.entry_points]
     for commands in variant.command_lists(program.functions).values():
-        for entry, _, _, source, _ in commands.commands.tolist():
+        for entry, source in commands.commands[["entry", "source"]].tolist():
             uses[entry].append(program.pools.text(source))
 
     def fused(sources: Sequence[str]) -> Element | str:

@@ -6,9 +6,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from castiron.cli.timing import time_calls
-from castiron.errors import RunError
 from castiron.format.levels import Level
-from castiron.format.native import Space
 from castiron.runtime.cpu.driver import CpuExecutable
 
 _CHAINS: Final = 12  # independent sums: more than any core has in flight, and few enough for 16 registers
@@ -90,9 +88,5 @@ end:
 
 
 def _fastest(executable: CpuExecutable, entry: int, tasks: int, memory: np.ndarray) -> float:
-    commands = np.array([(entry, 0, 2)])
-    operands = np.array([(Space.NUMBER, 0, -1, tasks), (Space.ARGUMENT, 0, -1, 0)])
-    run = executable.prepare(
-        commands, operands, (-1, 0), np.empty(0, np.int64), 1, lambda threads: (), lambda *_: RunError("no peak")
-    )
-    return min(time_calls(lambda: run(memory), at_least=_TRIES))
+    run = executable.prepare_kernel(entry, tensor_count=1)
+    return min(time_calls(lambda: run(memory, tasks), at_least=_TRIES))

@@ -15,8 +15,8 @@ from castiron.cli.timing import time_calls
 from castiron.format.levels import LEVELS, level_of
 from castiron.format.signatures import TENSOR
 from castiron.format.tables import Array
-from castiron.runtime.builtins import Closure
-from castiron.runtime.device import CpuCode
+from castiron.runtime.cpu.driver import CpuExecutable
+from castiron.runtime.interpreter.invocation import Closure
 from castiron.runtime.linked import LinkedModule
 from castiron.runtime.model import Model
 
@@ -45,20 +45,20 @@ class Profile(NamedTuple):
 def profile_calls(model: Model, run: Callable[[], object], seconds: float) -> Profile:
     module = model._open_module()
     code, program = module.executable, module.program
-    if not isinstance(code, CpuCode):
+    if not isinstance(code, CpuExecutable):
         return Profile(statistics.fmean(time_calls(run, seconds)), [], None)
-    code.driver.profile = True
+    code.profile = True
     times = time_calls(run, seconds)
-    code.driver.profile = False
+    code.profile = False
 
     variant = next(each for each in program.variants if each.target == module.target)
     kernels = kernel_names(program, variant)
     commands = [
         CommandTime(kernels[entry], program.pools.text(source), total / len(times), *work)
         for function, works in _work_of_one_call(module, run, model.threads).items()
-        for (entry, _, _, source, _), total, work in zip(
-            module.command_lists[function].commands.tolist(),
-            code.driver.take_seconds(module.callable(function)).tolist(),
+        for (entry, source), total, work in zip(
+            module.command_lists[function].commands[["entry", "source"]].tolist(),
+            code.take_seconds(module.callable(function)).tolist(),
             works.tolist(),
             strict=True,
         )

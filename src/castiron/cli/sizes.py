@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from castiron.format.program import Program
 from castiron.format.variants import StoredCommandList, StoredVariant
-from castiron.runtime.builtins import IMPLEMENTATIONS
-from castiron.runtime.constants import Constants
-from castiron.runtime.interpreter import Call
-from castiron.runtime.linked import LinkedModule
+from castiron.runtime.device.host_memory import HostMemory
+from castiron.runtime.interpreter.builtins import IMPLEMENTATIONS
+from castiron.runtime.interpreter.invocation import Invocation, LoadedModule
+from castiron.runtime.weights.constants import Constants
 
 
 class Work(NamedTuple):
@@ -18,13 +18,11 @@ class Work(NamedTuple):
     bytes: int
 
 
-class SizeFunctions(LinkedModule):
+class SizeFunctions(LoadedModule):
     """Links nothing but those functions, which are plain arithmetic."""
 
     def __init__(self, program: Program, constants: Constants) -> None:
-        self.program, self.constants = program, constants
-        self.instrument = None
-        self.code, self._routines = {}, {}
+        super().__init__(program, constants, HostMemory())
         self._indices = {each.name: index for index, each in enumerate(program.functions)}
         self._callables = {i: IMPLEMENTATIONS[name] for name, i in self._indices.items() if name in IMPLEMENTATIONS}
 
@@ -43,10 +41,10 @@ class SizeFunctions(LinkedModule):
     def _evaluate(self, index: int, threads: int, integers: Sequence[int]) -> tuple[int, ...]:
         if index not in self.code:
             self.code[index] = self.program.code(index)
-        values = Call(self, []).run(index, (threads, *integers))
+        values = Invocation(self, []).run(index, (threads, *integers))
         assert isinstance(values, tuple)
         return values
 
 
 def kernel_names(program: Program, variant: StoredVariant) -> list[str]:
-    return [program.pools.text(name) or f"#{entry}" for entry, (name, _) in enumerate(variant.entry_points.tolist())]
+    return [program.pools.text(name) or f"#{entry}" for entry, name in enumerate(variant.entry_points["name"].tolist())]

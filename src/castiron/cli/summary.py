@@ -11,7 +11,7 @@ def versions(container: Container) -> dict[str, str]:
 
 def part_sizes(container: Container) -> dict[str, int]:
     def total(*kinds: int) -> int:
-        return sum(size for kind, _, size, _ in container.segments if kind in kinds)
+        return sum(each.size for each in container.segments if each.kind in kinds)
 
     return {
         "metadata": container.metadata_size,

@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, Final, NamedTuple
 
 import flatbuffers
-import numpy as np
 
 from castiron.format import schema_generated
 from castiron.format.container import HEADER, MAGIC, SEGMENT_ALIGNMENT
-from castiron.format.tables import BYTECODE, COLUMNS, IDENTIFIER, Array
+from castiron.format.tables import BYTECODE, IDENTIFIER, TABLES, Array, table_of
 from castiron.format.versions import Version
 
 METADATA_MEMBER: Final = "metadata.fb"
@@ -42,7 +41,7 @@ def segment_table(segments: Sequence[Segment], start: int) -> Array:
         offset = _data_offset(start, segment.name, 8 if segment.kind == BYTECODE else SEGMENT_ALIGNMENT)
         rows.append((segment.kind, offset, segment.size, segment.checksum))
         start = offset + segment.size
-    return np.array(rows, "<i8")
+    return table_of("segments", rows)
 
 
 def write_archive(file: IO[bytes], tables: Mapping[str, Array], segments: Sequence[Segment]) -> None:
@@ -53,15 +52,15 @@ def write_archive(file: IO[bytes], tables: Mapping[str, Array], segments: Sequen
     file.write(HEADER.pack(MAGIC, *_CONTAINER_VERSION, zlib.crc32(metadata), offset, len(metadata)))
     with zipfile.ZipFile(file, "w") as archive:
         _write_member(archive, file, METADATA_MEMBER, offset, [metadata])
-        for segment, row in zip(segments, placed.tolist(), strict=True):
-            _write_member(archive, file, segment.name, row[1], segment.chunks())
+        for segment, start in zip(segments, placed["offset"].tolist(), strict=True):
+            _write_member(archive, file, segment.name, start, segment.chunks())
 
 
 def encode_tables(tables: Mapping[str, Array]) -> bytes:
     generated: Any = schema_generated
     builder = flatbuffers.Builder()
     vectors = {}
-    for name in COLUMNS:
+    for name in TABLES:
         field = name.title().replace("_", "")
         data = tables[name].tobytes()
         getattr(generated, f"ModuleStart{field}Vector")(builder, len(tables[name]))

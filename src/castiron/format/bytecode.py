@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Final, NamedTuple
 
 from castiron.format.opcodes import JUMP, JUMP_UNLESS, OPCODES, RET, Op
-from castiron.format.signatures import INT
+from castiron.format.signatures import INT, Signature
 
 # An operand's kind is its word's low byte, and its value is the signed rest.
 SCALAR: Final = 0
@@ -46,6 +47,16 @@ class Instruction(NamedTuple):
     args: tuple[Arg, ...] = ()
     target: int | None = None  # the index of the instruction that a jump goes to
     location: Location = ()
+
+
+class Function(SimpleNamespace):
+    name: str
+    kind: str
+    signature: Signature
+    parameter_names: int  # a list of texts
+    words: range
+    banks: tuple[int, int]
+    locations: int  # a list of lists of texts
 
 
 class InvalidCode(Exception):

@@ -9,23 +9,30 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from castiron.errors import LoadError
 from castiron.format import versions
 from castiron.format.program import Program, read_versions
-from castiron.format.tables import BYTECODE, damaged, read_tables
+from castiron.format.tables import BYTECODE, damaged, read_tables, records
 
 MAGIC: Final = b"\x89IRON\r\n\x1a"  # as in PNG, a transfer in text mode breaks it
 HEADER: Final = struct.Struct("<8sHHIQQ")  # magic, major, minor, and the metadata's checksum, offset and size
 SEGMENT_ALIGNMENT: Final = 16384
-CHUNK: Final = 8 << 20
+CHUNK: Final = 8 << 20  # small beside a model's memory, and large enough that Python's work for each does not show
 SMALL_FILE: Final = 1 << 20
 """Up to this size a file is read whole. Its calls are so short that asking whether it has changed would show."""
 
 _MADV_POPULATE_READ: Final = 22  # Linux 5.14; the mmap module has no name for it
+
+
+class StoredSegment(NamedTuple):
+    kind: int
+    offset: int
+    size: int
+    checksum: int
 
 
 class Container:
@@ -61,19 +68,19 @@ class Container:
         self._require_inside(offset, size)
         tables = read_tables(self._checked(offset, size, checksum, "metadata"))
         read_versions(tables)
-        self.segments: list[list[int]] = tables["segments"].tolist()
-        for kind, offset, size, _ in self.segments:
-            self._require_inside(offset, size)
-            if offset % (8 if kind == BYTECODE else SEGMENT_ALIGNMENT):
+        self.segments = [StoredSegment(**vars(each)) for each in records(tables["segments"])]
+        for segment in self.segments:
+            self._require_inside(segment.offset, segment.size)
+            if segment.offset % (8 if segment.kind == BYTECODE else SEGMENT_ALIGNMENT):
                 raise damaged("a segment is not aligned")
-        if not self.segments or self.segments[0][0] != BYTECODE or self.segments[0][2] % 8:
+        if not self.segments or self.segments[0].kind != BYTECODE or self.segments[0].size % 8:
             raise damaged("its bytecode is missing")
         self.program = Program(tables, np.frombuffer(self.read(0, "bytecode"), "<i8"))
 
     def read(self, segment: int, name: str) -> bytes:
         """A checked copy of the bytecode or of an executable."""
-        _, offset, size, checksum = self.segments[segment]
-        return self._checked(offset, size, checksum, name)
+        stored = self.segments[segment]
+        return self._checked(stored.offset, stored.size, stored.checksum, name)
 
     def chunks(self, offset: int, size: int) -> Iterator[memoryview]:
         """Reads a range once, without leaving its pages in the process."""

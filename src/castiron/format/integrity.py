@@ -1,4 +1,4 @@
-"""Checks the whole of a file, with the parts that a load leaves alone: other variants, weights and the archive."""
+"""Checks the whole of a file, with the parts that a load leaves alone: other variants and the archive."""
 
 import os
 import zipfile
@@ -44,7 +44,7 @@ def _check_tensors(container: Container) -> Iterator[Finding]:
     for index in range(len(program.tables["tensors"])):
         tensor = program.tensor(index)
         checksum = 0
-        for chunk in container.chunks(container.segments[tensor.segment][1] + tensor.offset, tensor.size):
+        for chunk in container.chunks(container.segments[tensor.segment].offset + tensor.offset, tensor.size):
             checksum = zlib.crc32(chunk, checksum)
         if checksum != tensor.checksum:
             part = f"weight {tensor.source!r}" if tensor.source else f"weight {index}"
@@ -52,7 +52,7 @@ def _check_tensors(container: Container) -> Iterator[Finding]:
 
 
 def _check_archive(path: str | os.PathLike[str], container: Container) -> Iterator[Finding]:
-    sizes = [container.metadata_size, *(size for _, _, size, _ in container.segments)]
+    sizes = [container.metadata_size, *(each.size for each in container.segments)]
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()

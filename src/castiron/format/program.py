@@ -3,6 +3,7 @@
 Records are namespaces where they can be: each NamedTuple adds a percent to start-up, and each dataclass five.
 """
 
+import math
 import struct
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -12,22 +13,13 @@ import numpy as np
 
 from castiron.errors import LoadError
 from castiron.format import bytecode, signatures, verifier, versions
+from castiron.format.bytecode import Function
 from castiron.format.dtypes import DType
 from castiron.format.signatures import ANY, TENSOR, Signature
-from castiron.format.tables import CONSTANT_KINDS, FUNCTION_KINDS, SCOPES, Array, Pools, damaged, pick
+from castiron.format.tables import CONSTANT_KINDS, FUNCTION_KINDS, SCOPES, Array, Pools, damaged, pick, records
 from castiron.format.variants import StoredVariant
 
 _DTYPES = {each.value: each for each in DType}
-
-
-class Function(SimpleNamespace):
-    name: str
-    kind: str
-    signature: Signature
-    parameter_names: int  # a list of texts
-    words: range
-    banks: tuple[int, int]
-    locations: int  # a list of lists of texts
 
 
 class Port(NamedTuple):
@@ -90,21 +82,21 @@ class Program:
         self.words = words
         self.versions = read_versions(tables)
         self.pools = pools = Pools(tables)
-        self.types = [pools.text(name) for (name,) in tables["types"].tolist()]
+        self.types = [pools.text(name) for name in tables["types"]["name"].tolist()]
         if not signatures.CONVENTION_LETTERS.keys() >= set(self.types):
             raise damaged("its type table has an unknown type")
         self._check_tensors()
         self.constants: list[object] = []
-        for kind, value in tables["constants"].tolist():
+        for kind, value in tables["constants"][["kind", "value"]].tolist():
             self.constants.append(self._constant(pick(CONSTANT_KINDS, kind, "kind of constant"), value))
-        self.globals = [Global(name=pools.text(name), initial=first) for name, first in tables["globals"].tolist()]
+        self.globals = [Global(name=pools.text(row.name), initial=row.initial) for row in records(tables["globals"])]
         if any(not -1 <= each.initial < len(self.constants) for each in self.globals):
             raise damaged("a global starts from a constant that does not exist")
-        self.functions = [self._function(index, row) for index, row in enumerate(tables["functions"].tolist())]
-        ports = [self._port(*row) for row in tables["ports"].tolist()]
-        self.exports = {each.name: each for each in (self._export(row, ports) for row in tables["exports"].tolist())}
-        self.variants = [StoredVariant(tables, pools, row) for row in tables["variants"].tolist()]
-        self._scope = verifier.Scope(
+        self.functions = [self._function(index, row) for index, row in enumerate(records(tables["functions"]))]
+        ports = [self._port(**vars(row)) for row in records(tables["ports"])]
+        self.exports = {each.name: each for each in (self._export(row, ports) for row in records(tables["exports"]))}
+        self.variants = [StoredVariant(tables, pools, row) for row in records(tables["variants"])]
+        self._declarations = verifier.Declarations(
             [(each.name, each.signature) for each in self.functions],
             [TENSOR if isinstance(each, TensorIndex) else verifier.constant_type(each) for each in self.constants],
             len(self.globals),
@@ -118,7 +110,7 @@ class Program:
             parameters = bytecode.parameter_registers(function.signature.parameters)
             if any(each.value >= function.banks[each.kind] for each in parameters):
                 raise bytecode.InvalidCode(0, "the parameters do not fit the registers")
-            verifier.verify(code, parameters, function.signature, function.banks, self._scope)
+            verifier.verify(code, parameters, function.signature, function.banks, self._declarations)
         except bytecode.InvalidCode as error:
             raise damaged(f"function {function.name!r}, instruction {error.index}: {error.cause}") from None
         return code
@@ -128,24 +120,23 @@ class Program:
         return self.pools.texts(locations[instruction]) if instruction < len(locations) else ()
 
     def tensor(self, index: int) -> StoredTensor:
-        dtype, shape, segment, offset, size, checksum, source = self.tables["tensors"][index].tolist()
-        sizes = tuple(self.pools.numbers(shape))
-        place = {"segment": segment, "offset": offset, "size": size}
-        tensor = StoredTensor(
-            dtype=_dtype(dtype), shape=sizes, **place, checksum=checksum, source=self.pools.text(source)
+        (row,) = records(self.tables["tensors"][index : index + 1])
+        row.dtype, row.shape, row.source = (
+            _dtype(row.dtype),
+            tuple(self.pools.numbers(row.shape)),
+            self.pools.text(row.source),
         )
-        needed = tensor.dtype.itemsize
-        for each in sizes:
-            needed *= each
-        if needed != size or min(sizes, default=0) < 0 or offset % tensor.dtype.itemsize:
+        tensor = StoredTensor(**vars(row))
+        needed = math.prod(tensor.shape) * tensor.dtype.itemsize
+        if needed != tensor.size or min(tensor.shape, default=0) < 0 or tensor.offset % tensor.dtype.itemsize:
             raise damaged(f"the shape of tensor {index} does not fit its bytes")
         return tensor
 
     def _check_tensors(self) -> None:
         segments = self.tables["segments"]
-        _, _, segment, offset, size, _, _ = self.tables["tensors"].T
+        segment, offset, size = (self.tables["tensors"][field] for field in ("segment", "offset", "size"))
         # The last entry serves index -1, where only an empty tensor can be.
-        room = np.array([*(length * (kind in SCOPES.values()) for kind, _, length, _ in segments.tolist()), 0])
+        room = np.array([*(row.size * (row.kind in SCOPES.values()) for row in records(segments)), 0])
         if ((segment < -1) | (segment >= len(segments)) | (offset < 0) | (size < 0)).any() or (
             (size > room[segment] - offset) | ((segment >= 0) & (size == 0))
         ).any():
@@ -172,27 +163,27 @@ class Program:
                     raise damaged("a constant is not hexadecimal") from None
         return None
 
-    def _function(self, index: int, row: list[int]) -> Function:
-        name, kind, parameters, result, rest, convention, names, start, size, scalars, references, locations = row
+    def _function(self, index: int, row: SimpleNamespace) -> Function:
+        start, size, scalars, references = row.code_start, row.code_size, row.scalars, row.references
         signature = Signature(
-            tuple(pick(self.types, each, "type") for each in self.pools.numbers(parameters)),
-            pick(self.types, result, "type"),
-            "" if rest == -1 else pick(self.types, rest, "type"),
+            tuple(pick(self.types, each, "type") for each in self.pools.numbers(row.parameters)),
+            pick(self.types, row.result, "type"),
+            "" if row.rest == -1 else pick(self.types, row.rest, "type"),
         )
         function = Function(
-            name=self.pools.text(name) or f"#{index}",
-            kind=pick(FUNCTION_KINDS, kind, "kind of function"),
+            name=self.pools.text(row.name) or f"#{index}",
+            kind=pick(FUNCTION_KINDS, row.kind, "kind of function"),
             signature=signature,
-            parameter_names=names,
+            parameter_names=row.parameter_names,
             words=range(start, start + size),
             banks=(scalars, references),
-            locations=locations,
+            locations=row.locations,
         )
         if function.kind == "import":
             well_typed = signature == signatures.BUILTINS.get(function.name, signature)
         else:
             well_typed = not signature.rest and (function.kind != "native" or is_native_signature(signature))
-        if not well_typed or self.pools.text(convention) != signature.convention:
+        if not well_typed or self.pools.text(row.convention) != signature.convention:
             raise damaged(f"function {function.name!r} has a wrong signature")
         # A register that is not a parameter takes a word to name, which bounds the size of a frame.
         most_registers = size + len(signature.parameters)
@@ -216,19 +207,18 @@ class Program:
             raise damaged(f"the description of {port.name!r} is not well formed")
         return port
 
-    def _export(self, row: list[int], ports: list[Port]) -> Export:
+    def _export(self, row: SimpleNamespace, ports: list[Port]) -> Export:
         def listed(index: int) -> tuple[Port, ...]:
             return tuple(pick(ports, each, "port") for each in self.pools.numbers(index))
 
-        name, index, inputs, outputs, attributes = row
         export = Export(
-            name=self.pools.text(name),
-            function=index,
-            inputs=None if inputs == -1 else listed(inputs),
-            outputs=listed(outputs),
-            attributes=dict(self.pools.pairs(attributes)),
+            name=self.pools.text(row.name),
+            function=row.function,
+            inputs=None if row.inputs == -1 else listed(row.inputs),
+            outputs=listed(row.outputs),
+            attributes=dict(self.pools.pairs(row.attributes)),
         )
-        function = pick(self.functions, index, "function")
+        function = pick(self.functions, row.function, "function")
         expected = function.signature.parameters if export.inputs is None else parameter_types(export.inputs)
         if function.kind != "bytecode" or function.signature.parameters != expected:
             raise damaged(f"export {export.name!r} does not fit its function")
@@ -247,10 +237,12 @@ def is_native_signature(signature: Signature) -> bool:
 
 def read_versions(tables: Mapping[str, Array]) -> dict[str, versions.Version]:
     """Refuses a module that this runtime is too old, or too new, to understand."""
-    rows = tables["versions"].tolist()
+    rows = records(tables["versions"])
     if len(rows) < len(versions.IN_METADATA):
         raise damaged("its versions are missing")
-    found = {part: versions.Version(*row) for part, row in zip(versions.IN_METADATA, rows, strict=False)}
+    found = {
+        part: versions.Version(row.major, row.minor) for part, row in zip(versions.IN_METADATA, rows, strict=False)
+    }
     for part, version in found.items():
         versions.require_supported(part, version)
     return found

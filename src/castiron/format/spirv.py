@@ -17,8 +17,8 @@ still run, and must stay in bounds whatever a faulting kernel leaves in its resu
 `failed` too, for later ones to read. The driver reports the fault of the earliest command.
 
 Every address operand is the start of a tensor and is aligned to its element. Constants and temporaries are aligned
-to native.ALIGNMENT. Two temporaries of a list start at the same address or do not overlap, so `Entry.access` tells
-the driver where a barrier is needed.
+to native.ALIGNMENT. Two temporaries of a list start at the same address or do not overlap, so `ShaderEntry.access`
+tells the driver where a barrier is needed.
 
 A variant's executable segment holds the linked executable, and then one for each of the user's own modules. It is
 little-endian 32-bit words, where a blob is its length in bytes and then those bytes, padded with zeros to a word:
@@ -64,14 +64,14 @@ BASELINE_FEATURES: Final = (
 )
 """The size of a subgroup is left open. A module's capabilities may ask for more, such as shaderFloat64."""
 
-# Letters of `Entry.access`.
+# Letters of `ShaderEntry.access`.
 NUMBER: Final = "n"
 READ: Final = "r"
 WRITE: Final = "w"  # it may be read too
 
 
 @dataclass(frozen=True)
-class Entry:
+class ShaderEntry:
     name: str  # as the module's OpEntryPoint has it
     module: int
     workgroup_size: tuple[int, int, int]
@@ -83,7 +83,7 @@ class Entry:
 @dataclass(frozen=True)
 class Executable:
     modules: tuple[bytes, ...]
-    entries: tuple[Entry, ...]
+    entries: tuple[ShaderEntry, ...]
 
 
 def link(executables: Iterable[Executable]) -> Executable:
@@ -150,14 +150,14 @@ def _read_executable(reader: _Reader) -> Executable:
     return Executable(modules, tuple(_read_entry(reader, module_count) for _ in range(entry_count)))
 
 
-def _read_entry(reader: _Reader, module_count: int) -> Entry:
+def _read_entry(reader: _Reader, module_count: int) -> ShaderEntry:
     module, x, y, z, subgroup_size = reader.words(5)
     name, access, source = (reader.blob().decode(errors="replace") for _ in range(3))
     if module >= module_count:
         raise damaged(f"entry point {name!r} is in SPIR-V module {module}, and there are only {module_count}")
     if not x * y * z or subgroup_size not in (0, *SUBGROUP_SIZES) or not set(access) <= {NUMBER, READ, WRITE}:
         raise damaged(f"the record of entry point {name!r} is not well formed")
-    return Entry(name, module, (x, y, z), access, subgroup_size, source)
+    return ShaderEntry(name, module, (x, y, z), access, subgroup_size, source)
 
 
 def _words(*values: int) -> bytes:

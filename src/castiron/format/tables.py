@@ -1,7 +1,8 @@
-"""The metadata as flat tables. schema.fbs says what each column means."""
+"""The metadata as flat tables. schema.fbs says what each field means."""
 
 import struct
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Final, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,27 +14,32 @@ _T = TypeVar("_T")
 
 IDENTIFIER: Final = b"IRON"
 
-COLUMNS: Final = {
-    "versions": 2,
-    "text": 0,
-    "text_ends": 0,
-    "numbers": 0,
-    "list_ends": 0,
-    "types": 1,
-    "functions": 12,
-    "exports": 5,
-    "ports": 6,
-    "globals": 2,
-    "constants": 2,
-    "tensors": 7,
-    "segments": 4,
-    "variants": 7,
-    "entry_points": 2,
-    "command_lists": 8,
-    "commands": 5,
-    "operands": 4,
+_FIELDS: Final = {
+    "versions": "major minor",
+    "text": "",
+    "text_ends": "",
+    "numbers": "",
+    "list_ends": "",
+    "types": "name",
+    "functions": "name kind parameters result rest convention parameter_names code_start code_size scalars references "
+    "locations",
+    "exports": "name function inputs outputs attributes",
+    "ports": "name dtype shape containers initializer state",
+    "globals": "name initial",
+    "constants": "kind value",
+    "tensors": "dtype shape segment offset size checksum source",
+    "segments": "kind offset size checksum",
+    "variants": "target features segment scratch first_entry entry_count command_lists",
+    "entry_points": "name offset",
+    "command_lists": "function sizes arena_size arena_offset first_command command_count first_operand operand_count",
+    "commands": "entry first_operand operand_count source faults",
+    "operands": "space ordinal size offset",
 }
-"""The root table's vectors in the schema's order, with the width of a row; 0 is a vector of plain numbers."""
+TABLES: Final = {
+    name: np.dtype([(each, "<i8") for each in fields.split()] or ("u1" if name == "text" else "<i8"))
+    for name, fields in _FIELDS.items()
+}
+"""The root table's vectors in the schema's order, with the type of a record. One without fields is a plain number."""
 
 # Kinds of segment.
 BYTECODE: Final = 0
@@ -59,6 +65,16 @@ def pick(items: Sequence[_T], index: int, noun: str) -> _T:
     return items[index]
 
 
+def table_of(name: str, rows: Sequence[Sequence[int]]) -> Array:
+    return np.array(rows, "<i8").reshape(-1).view(TABLES[name])
+
+
+def records(table: Array) -> list[SimpleNamespace]:
+    """With Python's integers, which are quicker than numpy's and cannot overflow."""
+    names = table.dtype.names
+    return [SimpleNamespace(**dict(zip(names, row, strict=False))) for row in table.tolist()]
+
+
 def read_tables(metadata: bytes) -> dict[str, Array]:
     """Importing flatbuffers would add a sixth to start-up, and its accessors take microseconds for each number."""
 
@@ -73,13 +89,12 @@ def read_tables(metadata: bytes) -> dict[str, Array]:
         root = number("<I", 0)
         vtable = root - number("<i", root)
         fields = range(vtable + 4, vtable + number("<H", vtable), 2)
-        for slot, (name, columns) in enumerate(COLUMNS.items()):
+        for slot, (name, record) in enumerate(TABLES.items()):
             start = rows = 0
             if field := slot < len(fields) and number("<H", fields[slot]):
                 vector = root + field + number("<I", root + field)
                 start, rows = vector + 4, number("<I", vector)
-            values = np.frombuffer(metadata, "u1" if name == "text" else "<i8", rows * max(columns, 1), start)
-            tables[name] = values.reshape(rows, columns) if columns else values
+            tables[name] = np.frombuffer(metadata, record, rows, start)
     except (struct.error, ValueError) as error:
         raise damaged("its metadata is not a well-formed FlatBuffer") from error
     return tables

@@ -127,8 +127,8 @@ def _variant(program: Program, variant: StoredVariant) -> Iterator[str]:
     for index, commands in variant.command_lists(program.functions).items():
         native, sizes = (printable(program.functions[each].name) for each in (index, commands.sizes))
         yield f"  commands of @{native}, sized by @{sizes}"
-        for position, (entry, _, _, source, _) in enumerate(commands.commands.tolist()):
-            name = program.pools.text(int(variant.entry_points[entry, 0])) or f"#{entry}"
+        for position, (entry, source) in enumerate(commands.commands[["entry", "source"]].tolist()):
+            name = program.pools.text(int(variant.entry_points["name"][entry])) or f"#{entry}"
             yield f"{position:5}  {printable(name):24} {printable(program.pools.text(source))}"
 
 
@@ -149,7 +149,9 @@ def _constant(program: Program, value: object) -> str:
         tensor = program.tensor(value.row)
         text = f"{tensor.dtype}{list(tensor.shape)}"
         if tensor.segment >= 0:
-            scope = next(name for name, kind in SCOPES.items() if kind == program.tables["segments"][tensor.segment, 0])
+            scope = next(
+                name for name, kind in SCOPES.items() if kind == program.tables["segments"]["kind"][tensor.segment]
+            )
             text += f" in {scope} segment {tensor.segment} at {tensor.offset}"
         return text + f" from {printable(tensor.source)}" * bool(tensor.source)
     if isinstance(value, tuple):

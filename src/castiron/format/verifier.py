@@ -14,8 +14,11 @@ from castiron.format.bytecode import REFERENCE, SCALAR, VOID, Arg, Instruction, 
 from castiron.format.opcodes import CALL, INT64_MAX, INT64_MIN, MOVE, RELEASE, RET
 from castiron.format.signatures import ANY, INT, Signature
 
+Banks = tuple[int, int]  # the number of scalar registers and of reference registers
+_Types = dict[Arg, str]
 
-class Scope:
+
+class Declarations:
     """What the operands of a module's instructions can name."""
 
     def __init__(self, functions: Sequence[tuple[str, Signature]], constant_types: Sequence[str], global_count: int):
@@ -45,12 +48,11 @@ def constant_type(value: object) -> str:
 
 
 def verify(
-    code: Sequence[Instruction], parameters: Sequence[Arg], signature: Signature, banks: tuple[int, int], scope: Scope
+    code: Sequence[Instruction], parameters: Sequence[Arg], signature: Signature, banks: Banks, module: Declarations
 ) -> None:
-    """`banks` holds the number of scalar registers and of reference registers."""
     if not code:
         raise InvalidCode(0, "the function has no instructions, so it runs off its end")
-    known = _check_operands(code, banks, scope)
+    known = _check_operands(code, banks, module)
     blocks = bytecode.basic_blocks(code)
     entries = {0: dict(zip(parameters, signature.parameters, strict=True))}
     pending = {0}
@@ -59,7 +61,7 @@ def verify(
         pending.remove(block.start)
         written = dict(entries[block.start])
         for index in block:
-            _check_types(index, code[index], written, known, signature.result, scope)
+            _check_types(index, code[index], written, known, signature.result, module)
         for following in bytecode.successors(code, block[-1]):
             if following == len(code):
                 raise InvalidCode(block[-1], "a path runs off the end of the function without a ret")
@@ -72,9 +74,9 @@ def verify(
                 pending.add(following)
 
 
-def _check_operands(code: Sequence[Instruction], banks: tuple[int, int], scope: Scope) -> dict[Arg, str]:
+def _check_operands(code: Sequence[Instruction], banks: Banks, module: Declarations) -> _Types:
     """Checks what does not depend on the path, and gives the type of each operand that is not a register."""
-    known: dict[Arg, str] = {}
+    known: _Types = {}
     seen: set[Arg] = set()
     for index, (op, result, args, target, _) in enumerate(code):
         for arg in (result, *args):
@@ -84,7 +86,7 @@ def _check_operands(code: Sequence[Instruction], banks: tuple[int, int], scope: 
             if arg.is_register:
                 if not 0 <= arg.value < banks[arg.kind]:
                     raise InvalidCode(index, f"register {arg.value} is outside its bank of {banks[arg.kind]}")
-            elif found := scope.type_of(arg):
+            elif found := module.type_of(arg):
                 known[arg] = found
             else:
                 nouns = {bytecode.CONSTANT: "constant", bytecode.FUNCTION: "function", bytecode.GLOBAL: "global"}
@@ -97,7 +99,7 @@ def _check_operands(code: Sequence[Instruction], banks: tuple[int, int], scope: 
         if op is CALL:
             if args[0].kind != bytecode.FUNCTION:
                 raise InvalidCode(index, "a call must name a function")
-            name, callee = scope.functions[args[0].value]
+            name, callee = module.functions[args[0].value]
             if not callee.accepts(len(args) - 1):
                 raise InvalidCode(index, f"{name!r} {callee.count_mismatch(len(args) - 1)}")
         elif op is RELEASE and any(arg.kind != REFERENCE for arg in args):
@@ -110,7 +112,7 @@ def _check_operands(code: Sequence[Instruction], banks: tuple[int, int], scope: 
 
 
 def _check_types(
-    index: int, instruction: Instruction, written: dict[Arg, str], known: dict[Arg, str], returns: str, scope: Scope
+    index: int, instruction: Instruction, written: _Types, known: _Types, returns: str, module: Declarations
 ) -> None:
     op, result, args, _, _ = instruction
     if op is RELEASE:
@@ -119,7 +121,7 @@ def _check_types(
         return
     name, signature = op.name, op.signature
     if op is CALL:
-        (name, signature), args = scope.functions[args[0].value], args[1:]
+        (name, signature), args = module.functions[args[0].value], args[1:]
     wanted = (returns,) if op is RET else signature.expand(len(args)) if signature.rest else signature.parameters
     found: str | None = None
     for position, arg in enumerate(args):

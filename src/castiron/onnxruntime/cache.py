@@ -2,7 +2,7 @@
 
 compiled/KEY.TARGETS.iron   a model, for the targets that its name lists
 notes/KEY.json              a fact that is slow to find again, behind its checksum
-checked                     the files that a load has found whole; runtime/checked_files.py keeps it
+checked                     the files that a load has found whole; runtime/weights/checked_files.py keeps it
 locks/XX                    held while a model whose key starts so is being compiled
 """
 

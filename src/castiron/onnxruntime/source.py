@@ -16,7 +16,7 @@ from castiron.onnxruntime.cache import Cache, key_of
 from castiron.onnxruntime.description import Description
 from castiron.onnxruntime.digests import HashedFile
 from castiron.runtime.cpu.features import missing_features
-from castiron.runtime.device import TARGET_VARIABLE
+from castiron.runtime.drivers import TARGET_VARIABLE
 from castiron.runtime.model import Model
 
 _ATTEMPTS: Final = 3

@@ -9,10 +9,9 @@ from castiron.errors import InputError
 from castiron.floating_point import default_float_mode
 from castiron.format.program import Port
 from castiron.format.tables import Array
-from castiron.runtime.device import DeviceTensor
-from castiron.runtime.growing import Prefix
-from castiron.runtime.sequences import TensorSequence
-from castiron.runtime.steps import to_tensor
+from castiron.runtime.device.tensor import DeviceTensor
+from castiron.runtime.interpreter.sequences import TensorSequence
+from castiron.runtime.interpreter.values import Prefix, to_tensor
 
 Sizes = dict[str, tuple[int, Port]]
 """Each named dimension's size, and the port that gave it."""

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from castiron.errors import InputError, LoadError, RunError
 from castiron.format.container import naming, open_container
 from castiron.format.program import Port
-from castiron.runtime.constants import BufferReport
-from castiron.runtime.entry import UNSET, Entry
+from castiron.runtime.export import UNSET, ModelExport
 from castiron.runtime.linked import LinkedModule
+from castiron.runtime.weights.constants import BufferReport
 
 if TYPE_CHECKING:
     from castiron.runtime.state import State
@@ -30,14 +30,14 @@ class Model:
 
     def __init__(self, module: LinkedModule, path: str, fingerprint: int, options: Mapping[str, Any]) -> None:
         exports = module.program.exports.values()
-        self._entries = {each.name: Entry(each) for each in exports if each.inputs is not None}
-        if not self._entries:
+        self._exports = {each.name: ModelExport(each) for each in exports if each.inputs is not None}
+        if not self._exports:
             raise LoadError("the module was not compiled from a model", fix="run it with castiron.VirtualMachine")
         self._module: LinkedModule | None = module
         self._path, self._fingerprint, self._options = path, fingerprint, options
         self._stateful = bool(module.program.globals)
-        self._default = next(iter(self._entries)) if len(self._entries) == 1 else "main"
-        self.functions = {name: Interface(e.inputs, e.outputs, e.metadata) for name, e in self._entries.items()}
+        self._default = next(iter(self._exports)) if len(self._exports) == 1 else "main"
+        self.functions = {name: Interface(e.inputs, e.outputs, e.metadata) for name, e in self._exports.items()}
         self.inputs, self.outputs, self.metadata = self.functions.get("main") or next(iter(self.functions.values()))
         self.variant: str | None = module.target
         self.threads: int = module.executable.threads if module.executable else 1
@@ -54,27 +54,27 @@ class Model:
         """Gives the outputs by name: all of them in the model's order, or those asked for. They are the caller's."""
         module = self._open_module()
         try:
-            entry = self._entries[self._default if function is None else function]
+            export = self._exports[self._default if function is None else function]
         except (KeyError, TypeError):
             cause = "the model has several functions" if function is None else f"the model has no function {function!r}"
-            raise InputError(cause, fix=f"pass one of {list(self._entries)} as `function`") from None
+            raise InputError(cause, fix=f"pass one of {list(self._exports)} as `function`") from None
         try:
-            args = [feeds[name] for name in entry.input_names] if len(feeds) == len(entry.input_names) else None
+            args = [feeds[name] for name in export.input_names] if len(feeds) == len(export.input_names) else None
         except (KeyError, IndexError, TypeError):
             args = None
         if args is None:
-            args = _arguments(entry, feeds)
+            args = _arguments(export, feeds)
         if outputs is not None:
-            outputs = _wanted_outputs(entry, outputs)
+            outputs = _wanted_outputs(export, outputs)
         if state is not None:
             if not hasattr(state, "_advance"):
                 raise InputError(f"state cannot be {type(state).__name__}", fix="make one with model.new_state()")
-            values = state._advance(module, entry, args)
-        elif entry.carried:
+            values = state._advance(module, export, args)
+        elif export.carried:
             raise InputError("the model carries values from call to call", fix="pass state=model.new_state()")
         else:
-            values = entry.call(module, args, [None] * len(module.program.globals) if self._stateful else [])
-        results = dict(zip(entry.output_names, values, strict=True))
+            values = export.call(module, args, [None] * len(module.program.globals) if self._stateful else [])
+        results = dict(zip(export.output_names, values, strict=True))
         return results if outputs is None else {name: results[name] for name in outputs}
 
     def new_state(self, values: Mapping[str, object] | None = None) -> "State":
@@ -138,21 +138,21 @@ def _load_again(path: str, fingerprint: int, options: Mapping[str, Any]) -> Mode
     return model
 
 
-def _arguments(entry: Entry, feeds: object) -> list[object]:
-    names = ", ".join(map(repr, entry.input_names[:12])) + ", ..." * (len(entry.input_names) > 12)
+def _arguments(export: ModelExport, feeds: object) -> list[object]:
+    names = ", ".join(map(repr, export.input_names[:12])) + ", ..." * (len(export.input_names) > 12)
     fix = f"the inputs are {names}" if names else "the model has no inputs"
     if not isinstance(feeds, Mapping):
         raise InputError(f"the inputs must be a dict of arrays by name, not {type(feeds).__name__}", fix=fix)
-    if unknown := [name for name in feeds if name not in entry.input_names]:
-        if any(port.name in unknown for port in entry.carried):
+    if unknown := [name for name in feeds if name not in export.input_names]:
+        if any(port.name in unknown for port in export.carried):
             fix = "give the first value of what the state carries to model.new_state()"
         raise InputError(f"the model has no input {', '.join(map(repr, unknown[:8]))}", fix=fix)
-    return [feeds.get(name, UNSET) for name in entry.input_names]
+    return [feeds.get(name, UNSET) for name in export.input_names]
 
 
-def _wanted_outputs(entry: Entry, outputs: Sequence[str]) -> list[str]:
+def _wanted_outputs(export: ModelExport, outputs: Sequence[str]) -> list[str]:
     names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else [outputs]
     for name in names:
-        if not isinstance(name, str) or name not in entry.output_names:
-            raise InputError(f"the model has no output {name!r}", fix=f"the outputs are {list(entry.output_names)}")
+        if not isinstance(name, str) or name not in export.output_names:
+            raise InputError(f"the model has no output {name!r}", fix=f"the outputs are {list(export.output_names)}")
     return names

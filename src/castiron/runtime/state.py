@@ -9,8 +9,8 @@ from typing import Any, Final, NoReturn
 from castiron.errors import InputError
 from castiron.format.program import Program
 from castiron.runtime import inputs
-from castiron.runtime.builtins import clone
-from castiron.runtime.entry import UNSET, Entry, initial_globals, open_size, state_ports, zeros
+from castiron.runtime.export import UNSET, ModelExport, initial_globals, open_size, state_ports, zeros
+from castiron.runtime.interpreter.builtins import clone
 from castiron.runtime.linked import LinkedModule
 
 
@@ -57,12 +57,12 @@ class State(Mapping[str, Any]):
         fix = "pickle dict(state), and give that to model.new_state()"
         raise InputError("a state belongs to one loaded model, so it cannot be pickled", fix=fix)
 
-    def _advance(self, module: LinkedModule, entry: Entry, args: Sequence[object]) -> tuple[object, ...]:
+    def _advance(self, module: LinkedModule, export: ModelExport, args: Sequence[object]) -> tuple[object, ...]:
         if module.program is not self._program:
             raise InputError("the state belongs to another model", fix="use model.new_state(dict(state))")
         with self._turn:
             variables = self._variables.copy()
-            results = entry.call(module, args, variables)
+            results = export.call(module, args, variables)
             self._variables = variables
         return results
 

@@ -9,11 +9,11 @@ from typing import IO, Any, Protocol, runtime_checkable
 from castiron.errors import InputError
 from castiron.format.container import Container, naming, open_container
 from castiron.format.signatures import ANY, Signature
-from castiron.runtime import builtins
-from castiron.runtime.constants import BufferReport
-from castiron.runtime.entry import Entry, initial_globals
-from castiron.runtime.interpreter import Call
+from castiron.runtime.export import ModelExport, initial_globals
+from castiron.runtime.interpreter import builtins
+from castiron.runtime.interpreter.invocation import Invocation
 from castiron.runtime.linked import LinkedModule
+from castiron.runtime.weights.constants import BufferReport
 
 
 @runtime_checkable
@@ -68,15 +68,15 @@ class VirtualMachine:
         export = exports[name]
         if export.inputs is None:
             return lambda *args: self._run(lambda call: call.invoke(export.function, args))
-        entry = Entry(export)
-        signature = Signature((ANY,) * len(entry.inputs))
+        model = ModelExport(export)
+        signature = Signature((ANY,) * len(model.inputs))
 
         def call_model(*args: object) -> tuple[object, ...]:
             if not signature.accepts(len(args)):
                 raise InputError(f"it {signature.count_mismatch(len(args))}", where=f"function {name!r}")
             # A set of its own, so that no other thread changes a value after it has been checked.
             variables = self._globals.copy()
-            results = entry.call(self._module, args, variables)
+            results = model.call(self._module, args, variables)
             self._globals[:] = variables
             return results
 
@@ -99,11 +99,11 @@ class VirtualMachine:
         """
         self._module.set_instrument(hook)
 
-    def _run(self, start: Callable[[Call], object]) -> object:
+    def _run(self, start: Callable[[Invocation], object]) -> object:
         module, file = self._module, self._module.constants.watched
 
         def run() -> object:
-            result = start(Call(module, self._globals))
+            result = start(Invocation(module, self._globals))
             result = result if module.on_cpu else builtins.on_host(result)
             return builtins.map_values(file.detached, result) if file else result
 

@@ -230,7 +230,7 @@ class Layout:
     def _finish(self) -> dict[str, Array]:
         texts = [each.encode(errors="backslashreplace") for each in self._texts]
         return {
-            **{name: np.array(self._rows[name], "<i8").reshape(-1, n) for name, n in tables.COLUMNS.items() if n},
+            **{name: tables.table_of(name, self._rows[name]) for name in tables.TABLES},
             "text": np.frombuffer(b"".join(texts), "u1"),
             "text_ends": np.cumsum([len(each) for each in texts], dtype="<i8"),
             "numbers": np.array([number for each in self._lists for number in each], "<i8"),

@@ -12,13 +12,14 @@ from castiron.errors import CompileError
 from castiron.format.bytecode import InvalidCode
 from castiron.format.native import Space
 from castiron.format.signatures import UNDECLARED
-from castiron.format.verifier import Scope
+from castiron.format.verifier import Declarations
 
 
 def compile_functions(source: Source, options: Options) -> list[Declaration]:
     """Gives every function its kind and its signature, and its final code if it is bytecode."""
     functions = [replace(f, kind=f.kind or "import", signature=f.signature or UNDECLARED) for f in source.functions]
-    scope = Scope([(f.name, f.signature or UNDECLARED) for f in functions], source.pool.types(), len(source.globals))
+    signatures = [(f.name, f.signature or UNDECLARED) for f in functions]
+    scope = Declarations(signatures, source.pool.types(), len(source.globals))
     _check_variants(source)
     bodies: dict[int, Body] = {}
     for index, function in enumerate(functions):
@@ -34,7 +35,7 @@ def compile_functions(source: Source, options: Options) -> list[Declaration]:
     return functions
 
 
-def _lower(body: Body, scope: Scope, options: Options) -> Body:
+def _lower(body: Body, scope: Declarations, options: Options) -> Body:
     try:
         body = select_instructions(body, scope)
     except InvalidCode as error:

@@ -9,7 +9,7 @@ from castiron.compiler.program.code import DO_NOT_OPTIMIZE, PSEUDO_INSTRUCTIONS,
 from castiron.format.bytecode import REFERENCE, SCALAR, VOID, Arg, Instruction, InvalidCode
 from castiron.format.opcodes import CALL, JUMP, JUMP_UNLESS, MOVE, NOP, OPCODES, OPS, RELEASE, RET
 from castiron.format.signatures import ANY, BUILTIN_PREFIX, INT, TENSOR
-from castiron.format.verifier import Scope, verify
+from castiron.format.verifier import Declarations, verify
 
 TYPED_BUILTINS: Final = {
     BUILTIN_PREFIX + ("copy" if op is MOVE else op.name): op
@@ -21,7 +21,7 @@ TYPED_BUILTINS: Final = {
 _CONVERSIONS: Final = {INT: OPS["to_int"], TENSOR: OPS["to_tensor"]}
 
 
-def select_instructions(body: Body, scope: Scope) -> Body:
+def select_instructions(body: Body, scope: Declarations) -> Body:
     """The result is verified, and an InvalidCode counts instructions as they were emitted."""
     types = _register_types(body, scope)
     fresh = itertools.count(max(body.banks()))
@@ -72,13 +72,13 @@ def _marker_as_move(code: list[Instruction]) -> list[Instruction]:
     return [each._replace(op=MOVE) if each.op is DO_NOT_OPTIMIZE else each for each in code]
 
 
-def _wanted(instruction: Instruction, body: Body, scope: Scope) -> tuple[str, ...]:
+def _wanted(instruction: Instruction, body: Body, scope: Declarations) -> tuple[str, ...]:
     if instruction.op is CALL:
         return (ANY, *scope.functions[instruction.args[0].value][1].expand(len(instruction.args) - 1))
     return (body.signature.result,) if instruction.op is RET else instruction.op.signature.expand(len(instruction.args))
 
 
-def _register_types(body: Body, scope: Scope) -> dict[Arg, str]:
+def _register_types(body: Body, scope: Declarations) -> dict[Arg, str]:
     """A register has the type that all its writes agree on, or else `any`."""
     pending = list(zip(body.parameters, body.signature.parameters, strict=True))
     copies: defaultdict[Arg, list[Arg]] = defaultdict(list)

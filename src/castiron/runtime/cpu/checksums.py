@@ -6,8 +6,6 @@ from typing import Final
 
 import numpy as np
 
-from castiron.errors import RunError
-from castiron.format.abi import Space
 from castiron.format.tables import Array
 from castiron.runtime.cpu import system
 from castiron.runtime.cpu.driver import CpuExecutable
@@ -47,16 +45,7 @@ def checksums(ranges: Sequence[Array], threads: int | None) -> list[int]:
 def _fold(pieces: Sequence[tuple[int, int, int]], threads: int | None) -> list[int]:
     """The register after each (address, words, register before)."""
     image, entry = system.shipped_image("checksum")
-    operands = [(Space.NUMBER, 0, 0, 0), (Space.ARGUMENT, 0, -1, 0), (Space.ARGUMENT, 1, -1, 0)]
-    kernel = CpuExecutable(image, [entry], _RING, threads).prepare(
-        commands=np.array([(0, 0, len(operands))]),
-        operands=np.array(operands),
-        arena=(-1, 0),
-        constant_addresses=np.zeros(0, np.int64),
-        tensor_count=2,
-        sizes=lambda threads, tasks: (tasks,),
-        on_fault=lambda command, status: RunError("the checksum's kernel failed"),
-    )
+    kernel = CpuExecutable(image, [entry], _RING, threads).prepare_kernel(0, tensor_count=2)
     # Pages of their own go back to the system afterwards, which malloc's may not.
     remainders = np.frombuffer(system.Pages(_BATCH * _REMAINDER).memory, np.uint8).reshape(_BATCH, -1)
     registers = []

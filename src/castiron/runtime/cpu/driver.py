@@ -12,16 +12,13 @@ import numpy as np
 from castiron.errors import LoadError, RunError
 from castiron.format import runner
 from castiron.format.abi import Space
-from castiron.format.tables import Array
+from castiron.format.tables import Array, table_of
+from castiron.format.variants import StoredCommandList
 from castiron.runtime.cpu import system
-from castiron.runtime.cpu.features import missing_features
 from castiron.runtime.cpu.team import process_team
-from castiron.runtime.device import SMALLER_INPUTS
+from castiron.runtime.device.interface import REMEMBERED_SHAPES, SMALLER_INPUTS, BoundList
 
-__all__ = ["CpuExecutable", "missing_features"]
-
-_ALWAYS_KEPT: Final = 64 << 20  # a larger workspace is kept only while call after call needs it
-_REMEMBERED_SHAPES: Final = 16
+_ALWAYS_KEPT: Final = 64 << 20  # a larger workspace stays only while calls need it, so a huge call leaves nothing
 
 
 class CpuExecutable:
@@ -52,36 +49,25 @@ class CpuExecutable:
         nanoseconds[:] = 0
         return seconds
 
-    def prepare(
-        self,
-        commands: Array,
-        operands: Array,
-        arena: tuple[int, int],
-        constant_addresses: Array,
-        tensor_count: int,
-        sizes: Callable[..., tuple[int, ...]],
-        on_fault: Callable[[int, int], Exception],
-    ) -> Callable[..., None]:
-        """Gives a function of (*tensors, *integers) that runs the list. Tensors are C-contiguous numpy arrays.
-
-        A row of `commands` is (entry, index of its first operand, operand count), and that first operand is its
-        number of tasks. A row of `operands` is (space, ordinal, size, offset), and `arena` is (size, offset).
-        """
-        if (commands[:, 2] > 1 + runner.MAX_OPERANDS).any():
+    def prepare(self, bound: BoundList) -> Callable[..., None]:
+        """Gives a function of (*tensors, *integers) that runs the list. Tensors are C-contiguous numpy arrays."""
+        stored, tensor_count, sizes, on_fault = bound.stored, bound.tensor_count, bound.sizes, bound.on_fault
+        if (stored.commands["operand_count"] > 1 + runner.MAX_OPERANDS).any():
             raise LoadError(f"a kernel has more than {runner.MAX_OPERANDS} operands", fix="compile the model again")
-        table = _Table(self._entries, commands, operands, constant_addresses)
+        table = _Table(self._entries, stored, bound.constants)
         header = table.header(tensor_count, self.threads, self._scratch)
-        nanoseconds = np.zeros(len(commands), np.int64)
+        arena_size, arena_offset = stored.arena
+        nanoseconds = np.zeros(table.count, np.int64)
         profile_address = nanoseconds.ctypes.data
         run, team, threads, idle = self._team.run, self._team.address, self.threads, self._idle_workspaces
-        fixed_bytes = threads * self._scratch + arena[1]
+        fixed_bytes = threads * self._scratch + arena_offset
         previous_need = 0
 
-        @functools.lru_cache(_REMEMBERED_SHAPES)
+        @functools.lru_cache(REMEMBERED_SHAPES)
         def measure(*integers: int) -> tuple[bytes, int]:
             values = (0, *sizes(threads, *integers))
             try:
-                return struct.pack(f"{len(values)}q", *values), fixed_bytes + values[1 + arena[0]]
+                return struct.pack(f"{len(values)}q", *values), fixed_bytes + values[1 + arena_size]
             except struct.error:
                 raise RunError("a size does not fit in 64 bits", fix=SMALLER_INPUTS) from None
 
@@ -107,22 +93,24 @@ class CpuExecutable:
         self._nanoseconds[call] = nanoseconds
         return call
 
+    def prepare_kernel(self, entry: int, tensor_count: int) -> Callable[..., None]:
+        """Gives a function of (*tensors, tasks) that runs one kernel of our own, whose operands are the tensors."""
+        operands = [(Space.NUMBER, 0, 0, 0), *((Space.ARGUMENT, ordinal, -1, 0) for ordinal in range(tensor_count))]
+        commands = table_of("commands", [(entry, 0, len(operands), -1, -1)])
+        stored = StoredCommandList(commands=commands, operands=table_of("operands", operands), arena=(-1, 0))
+        module = {"constants": np.zeros(0, np.int64), "sizes": lambda _, tasks: (tasks,), "on_fault": AssertionError}
+        return self.prepare(BoundList(stored=stored, tensor_count=tensor_count, **module))
+
 
 class _Table:
     """A command list as the runner reads it, with the addresses of kernels and constants filled in."""
 
-    def __init__(
-        self,
-        entries: Array,
-        commands: Array,
-        operands: Array,
-        constant_addresses: Array,
-    ) -> None:
+    def __init__(self, entries: Array, stored: StoredCommandList, constant_addresses: Array) -> None:
+        commands, operands = stored.commands, stored.operands
         self.count = len(commands)
-        self._commands = np.array(commands, np.int64, order="C")
-        self._commands[:, 0] = entries[commands[:, 0]]
+        self._commands = np.stack([entries[commands["entry"]], commands["first_operand"], commands["operand_count"]], 1)
 
-        space, ordinal, size, offset = operands.T
+        space, ordinal, size, offset = (operands[field] for field in ("space", "ordinal", "size", "offset"))
         arguments, constants = space == Space.ARGUMENT.value, space == Space.CONSTANT.value
         self._operands = np.empty(len(operands), list(runner.OPERAND_FIELDS))
         self._operands["base"] = np.where(space == Space.ARENA.value, runner.BASE_ARENA, runner.BASE_ZERO)

@@ -10,7 +10,7 @@ import numpy as np
 from castiron.errors import RunError
 from castiron.format.tables import Array
 from castiron.runtime.vulkan.api import LESS_MEMORY, OutOfMemoryError, ffi, lib, pointer, vk
-from castiron.runtime.vulkan.context import Context, Objects
+from castiron.runtime.vulkan.logical import LogicalDevice, Objects
 
 _COPIED: Final = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 _ADDRESSED: Final = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
@@ -25,58 +25,58 @@ class Buffer:
     handle: Any
     address: int
 
-    def __init__(self, context: Context, size: int) -> None:
+    def __init__(self, logical: LogicalDevice, size: int) -> None:
         self.size = size
-        self._context = context
-        self._objects = Objects(context)
+        self._logical = logical
+        self._objects = Objects(logical)
         self._doing = f"allocating {size:,} bytes"
 
     @contextmanager
     def _creating(self, usage: int, extension: Any = None) -> Iterator[Any]:
         """Yields what the buffer requires of its memory. A failure frees what was made, whoever keeps the error."""
-        context, limits = self._context, self._context.physical.limits
-        context.require_usable()
+        logical, limits = self._logical, self._logical.physical.limits
+        logical.require_usable()
         if self.size > limits.allocation_bytes:
-            cause = f"{self.size:,} bytes are needed in one piece, and {context.physical} allocates at most"
+            cause = f"{self.size:,} bytes are needed in one piece, and {logical.physical} allocates at most"
             raise OutOfMemoryError(f"{cause} {limits.allocation_bytes:,}", fix="use smaller inputs, or another device")
-        if context.live["DeviceMemory"] >= limits.allocations:
-            raise OutOfMemoryError(f"{context.physical} allows only {limits.allocations} allocations", fix=LESS_MEMORY)
+        if logical.live["DeviceMemory"] >= limits.allocations:
+            raise OutOfMemoryError(f"{logical.physical} allows only {limits.allocations} allocations", fix=LESS_MEMORY)
         try:
             info = vk.VkBufferCreateInfo(pNext=extension, size=self.size, usage=usage)
             self.handle = self._objects.create("Buffer", info, self._doing)
             needs = ffi.new("VkMemoryRequirements *")
-            lib.vkGetBufferMemoryRequirements(context.handle, self.handle, needs)
+            lib.vkGetBufferMemoryRequirements(logical.handle, self.handle, needs)
             yield needs
             if usage & _ADDRESSED:
                 query = vk.VkBufferDeviceAddressInfo(buffer=self.handle)
-                self.address = lib.vkGetBufferDeviceAddress(context.handle, pointer(query))
+                self.address = lib.vkGetBufferDeviceAddress(logical.handle, pointer(query))
         except BaseException:
             self._objects.destroy()
             raise
 
     def _bind(self, size: int, allowed: int, *, required: int, preferred: int = 0, extension: Any = None) -> Any:
-        context = self._context
-        types = context.physical.memory_types
+        logical = self._logical
+        types = logical.physical.memory_types
         fitting = [
             index
             for index, (flags, heap_bytes) in enumerate(types)
             if allowed >> index & 1 and flags & required == required and not flags & ~_ORDINARY and size <= heap_bytes
         ]
         if not fitting:
-            raise OutOfMemoryError(f"{context.physical} has no memory that holds {size:,} bytes", fix=LESS_MEMORY)
+            raise OutOfMemoryError(f"{logical.physical} has no memory that holds {size:,} bytes", fix=LESS_MEMORY)
         # Among equals the first is taken: drivers list the plainest, and so the most plentiful, first.
         index = min(fitting, key=lambda index: types[index][0] & preferred != preferred)
         info = vk.VkMemoryAllocateInfo(pNext=extension, allocationSize=size, memoryTypeIndex=index)
         memory = self._objects.create("DeviceMemory", info, self._doing)
-        context.check(lib.vkBindBufferMemory(context.handle, self.handle, memory, 0), self._doing)
+        logical.check(lib.vkBindBufferMemory(logical.handle, self.handle, memory, 0), self._doing)
         return memory
 
 
 class DeviceBuffer(Buffer):
     """In the device's own memory. It never spills to the host's, which would be slow with no word of warning."""
 
-    def __init__(self, context: Context, size: int) -> None:
-        super().__init__(context, size)
+    def __init__(self, logical: LogicalDevice, size: int) -> None:
+        super().__init__(logical, size)
         with self._creating(_COPIED | _ADDRESSED) as needs:
             self._bind(needs.size, needs.memoryTypeBits, required=_LOCAL, extension=_with_address())
 
@@ -84,26 +84,26 @@ class DeviceBuffer(Buffer):
 class StagingBuffer(Buffer):
     """`bytes` is its memory as the host sees it, and must not outlive it."""
 
-    def __init__(self, context: Context, size: int) -> None:
-        super().__init__(context, size)
+    def __init__(self, logical: LogicalDevice, size: int) -> None:
+        super().__init__(logical, size)
         mapped = ffi.new("void **")
         with self._creating(_COPIED) as needs:
             memory = self._bind(needs.size, needs.memoryTypeBits, required=_MAPPABLE, preferred=_CACHED)
-            context.check(lib.vkMapMemory(context.handle, memory, 0, size, 0, mapped), self._doing)
+            logical.check(lib.vkMapMemory(logical.handle, memory, 0, size, 0, mapped), self._doing)
         self.bytes: Array = np.frombuffer(ffi.buffer(mapped[0], size), np.uint8)
 
 
 class ImportedBuffer(Buffer):
     """Pages of the host, which kernels read in place."""
 
-    def __init__(self, context: Context, pages: Array) -> None:
-        super().__init__(context, pages.nbytes + -pages.nbytes % context.physical.limits.import_alignment)
+    def __init__(self, logical: LogicalDevice, pages: Array) -> None:
+        super().__init__(logical, pages.nbytes + -pages.nbytes % logical.physical.limits.import_alignment)
         self._objects.keep(pages)
         start = ffi.cast("void *", pages.ctypes.data)
         name = b"vkGetMemoryHostPointerPropertiesEXT"
-        query = ffi.cast(f"PFN_{name.decode()}", lib.vkGetDeviceProcAddr(context.handle, name))
+        query = ffi.cast(f"PFN_{name.decode()}", lib.vkGetDeviceProcAddr(logical.handle, name))
         offered = vk.VkMemoryHostPointerPropertiesEXT()
-        context.check(query(context.handle, _HOST_ALLOCATION, start, pointer(offered)), self._doing)
+        logical.check(query(logical.handle, _HOST_ALLOCATION, start, pointer(offered)), self._doing)
         external = vk.VkExternalMemoryBufferCreateInfo(handleTypes=_HOST_ALLOCATION)
         with self._creating(_COPIED | _ADDRESSED, external) as needs:
             if needs.size > self.size:
@@ -113,16 +113,16 @@ class ImportedBuffer(Buffer):
             self._bind(self.size, allowed, required=0, preferred=_LOCAL, extension=_with_address(source))
 
 
-def import_pages(context: Context, pages: Array) -> ImportedBuffer | None:
+def import_pages(logical: LogicalDevice, pages: Array) -> ImportedBuffer | None:
     """None where the device would read them over a bus, or its driver will not take pages of a read-only file."""
-    physical, alignment = context.physical, context.physical.limits.import_alignment
+    physical, alignment = logical.physical, logical.physical.limits.import_alignment
     # A size that is rounded up to at most a page stays inside the mapping.
     if not physical.shares_host_memory or not 0 < alignment <= mmap.PAGESIZE or pages.ctypes.data % alignment:
         return None
     try:
-        return ImportedBuffer(context, pages)
+        return ImportedBuffer(logical, pages)
     except RunError:
-        context.require_usable()
+        logical.require_usable()
         return None
 
 

@@ -2,17 +2,18 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Final, NamedTuple
+from typing import Final
 
 from castiron.errors import LoadError
 from castiron.format import spirv
 from castiron.format.abi import Space
 from castiron.format.container import Container
-from castiron.format.tables import Array, damaged
+from castiron.format.tables import damaged
 from castiron.format.variants import StoredCommandList, StoredVariant
+from castiron.runtime.device.interface import BoundList
 from castiron.runtime.vulkan.api import loading
-from castiron.runtime.vulkan.context import Context
 from castiron.runtime.vulkan.lists import PreparedList
+from castiron.runtime.vulkan.logical import LogicalDevice
 from castiron.runtime.vulkan.memory import VulkanMemory
 from castiron.runtime.vulkan.physical import PhysicalDevice, choose, physical_devices
 from castiron.runtime.vulkan.pipeline_cache import CacheFile
@@ -27,13 +28,8 @@ _ACCESSES: Final = {
 }
 
 
-class _Shared(NamedTuple):
-    context: Context
-    transfers: Transfers
-
-
 # Opening a device takes far longer than loading a model, so each stays open for the process's models to share.
-_OPEN: Final[dict[int, _Shared]] = {}
+_OPEN: Final[dict[int, Transfers]] = {}
 _OPENING: Final = threading.Lock()
 
 
@@ -41,18 +37,10 @@ class VulkanCode:
     threads = 1
 
     def __init__(self, memory: VulkanMemory, pipelines: Pipelines) -> None:
-        self._memory = memory
-        self._pipelines = pipelines
+        self._memory, self._pipelines = memory, pipelines
 
-    def prepare(
-        self,
-        commands: StoredCommandList,
-        constants: Array,
-        tensor_count: int,
-        sizes: Callable[..., tuple[int, ...]],
-        on_fault: Callable[[int, int], Exception],
-    ) -> Callable[..., None]:
-        return PreparedList(self._memory, self._pipelines, commands, constants, tensor_count, sizes, on_fault)
+    def prepare(self, bound: BoundList) -> Callable[..., None]:
+        return PreparedList(self._memory, self._pipelines, bound)
 
 
 def open_vulkan(
@@ -73,7 +61,7 @@ def open_vulkan(
     require_support(executables, device)
     memory = _new_memory(device)
     with loading():
-        return memory, VulkanCode(memory, Pipelines(memory.context, executables, CacheFile(device, image)))
+        return memory, VulkanCode(memory, Pipelines(memory.logical, executables, CacheFile(device, image)))
 
 
 def describe_devices() -> list[dict[str, object]]:
@@ -98,17 +86,17 @@ def describe_devices() -> list[dict[str, object]]:
 
 def _new_memory(device: PhysicalDevice) -> VulkanMemory:
     with _OPENING, loading():
-        if device.number not in _OPEN or _OPEN[device.number].context.lost:
-            context = Context(device)
-            _OPEN[device.number] = _Shared(context, Transfers(context))
-        return VulkanMemory(*_OPEN[device.number])
+        if device.number not in _OPEN or _OPEN[device.number].logical.lost:
+            _OPEN[device.number] = Transfers(LogicalDevice(device))
+        return VulkanMemory(_OPEN[device.number])
 
 
-def _check_operands(lists: Iterable[StoredCommandList], entries: Sequence[spirv.Entry]) -> None:
+def _check_operands(lists: Iterable[StoredCommandList], entries: Sequence[spirv.ShaderEntry]) -> None:
     """Barriers are placed by what the records say, so they must agree with the commands."""
     for stored in lists:
-        spaces = stored.operands[:, 0].tolist()
-        uses = {(entry, *spaces[first + 1 : first + count]) for entry, first, count in stored.commands[:, :3].tolist()}
+        spaces = stored.operands["space"].tolist()
+        commands = stored.commands[["entry", "first_operand", "operand_count"]].tolist()
+        uses = {(entry, *spaces[first + 1 : first + count]) for entry, first, count in commands}
         for index, *used in uses:
             entry = entries[index]
             agree = (access in _ACCESSES[space] for access, space in zip(entry.access, used, strict=True))

@@ -9,11 +9,11 @@ from typing import Final
 from castiron.format.abi import ALIGNMENT
 from castiron.runtime.vulkan.api import OutOfMemoryError
 from castiron.runtime.vulkan.buffers import Buffer, DeviceBuffer
-from castiron.runtime.vulkan.context import Context
+from castiron.runtime.vulkan.logical import LogicalDevice
 
-BLOCK_BYTES: Final = 32 << 20
+BLOCK_BYTES: Final = 32 << 20  # a device may allow only 4,096 allocations, and this many blocks fill any GPU
 _GRANULE: Final = 256  # a multiple of ALIGNMENT, and of any GPU's cache line
-_IDLE_CALLS: Final = 2  # after which an unused block is freed
+_IDLE_CALLS: Final = 2  # then an unused block is freed; fewer would free it between calls that alternate two sizes
 
 
 class Span:
@@ -66,16 +66,16 @@ class _Loan(weakref.ref[Span]):
 
 
 class Heap:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self.largest = (context.physical.limits.allocation_bytes - ALIGNMENT) // _GRANULE * _GRANULE
+    def __init__(self, logical: LogicalDevice) -> None:
+        self._logical = logical
+        self.largest = (logical.physical.limits.allocation_bytes - ALIGNMENT) // _GRANULE * _GRANULE
         self._turn = threading.Lock()
         self._blocks: list[_Block] = []  # the smallest first, so that no small tensor pins a huge block
         self._loans: dict[int, _Loan] = {}
         self._returned = deque[_Loan]()  # a span may die in any thread, and while this one holds the lock
 
     def allocate(self, size: int) -> Span:
-        self._context.require_usable()
+        self._logical.require_usable()
         size = max(size + -size % _GRANULE, _GRANULE)
         with self._turn:
             self._collect()
@@ -115,6 +115,6 @@ class Heap:
         return block, start
 
     def _new_block(self, size: int) -> _Block:
-        block = _Block(DeviceBuffer(self._context, size + ALIGNMENT))
+        block = _Block(DeviceBuffer(self._logical, size + ALIGNMENT))
         bisect.insort(self._blocks, block, key=lambda each: each.buffer.size)
         return block

@@ -8,8 +8,8 @@ copied to the device as the recording starts, so it serves every call with the s
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Final, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,16 +17,13 @@ from castiron.errors import RunError
 from castiron.format import spirv
 from castiron.format.abi import Space
 from castiron.format.tables import Array
-from castiron.format.variants import StoredCommandList
-from castiron.runtime.device import SMALLER_INPUTS
+from castiron.runtime.device.interface import REMEMBERED_SHAPES, SMALLER_INPUTS, BoundList
 from castiron.runtime.vulkan.buffers import DeviceBuffer, StagingBuffer
-from castiron.runtime.vulkan.context import Context
 from castiron.runtime.vulkan.hazards import Footprint, barriers_before
+from castiron.runtime.vulkan.logical import LogicalDevice
 from castiron.runtime.vulkan.memory import VulkanMemory, VulkanTensor
 from castiron.runtime.vulkan.pipelines import Pipelines
 from castiron.runtime.vulkan.recording import BEFORE_HOST, BETWEEN_ANY, BETWEEN_KERNELS, CommandPool, Recording
-
-_REMEMBERED_SHAPES: Final = 16
 
 
 class _Plan(NamedTuple):
@@ -41,31 +38,21 @@ class _Plan(NamedTuple):
 class _Lane:
     """What one call needs for itself. Calls that overlap each have their own."""
 
-    def __init__(self, context: Context, table_bytes: int) -> None:
-        self.staging = StagingBuffer(context, table_bytes)
-        self.table = DeviceBuffer(context, table_bytes)
-        self.pool = CommandPool(context)
+    def __init__(self, logical: LogicalDevice, table_bytes: int) -> None:
+        self.staging = StagingBuffer(logical, table_bytes)
+        self.table = DeviceBuffer(logical, table_bytes)
+        self.pool = CommandPool(logical)
         self.recordings = OrderedDict[Hashable, Recording]()  # the least recently used first
 
 
 class PreparedList:
-    def __init__(
-        self,
-        memory: VulkanMemory,
-        pipelines: Pipelines,
-        stored: StoredCommandList,
-        constants: Array,
-        tensor_count: int,
-        sizes: Callable[..., tuple[int, ...]],
-        on_fault: Callable[[int, int], Exception],
-    ) -> None:
-        self._memory, self._context, self._pipelines = memory, memory.context, pipelines
-        self._tensor_count = tensor_count
-        self._on_fault = on_fault
-        self._kernels = [pipelines.kernels[entry] for entry in stored.commands[:, 0].tolist()]
-        self._firsts: list[int] = stored.commands[:, 1].tolist()
+    def __init__(self, memory: VulkanMemory, pipelines: Pipelines, bound: BoundList) -> None:
+        self._memory, self._logical, self._pipelines = memory, memory.logical, pipelines
+        stored, self._tensor_count, self._on_fault = bound.stored, bound.tensor_count, bound.on_fault
+        self._kernels = [pipelines.kernels[entry] for entry in stored.commands["entry"].tolist()]
+        self._firsts: list[int] = stored.commands["first_operand"].tolist()
         entries = [kernel.entry for kernel in self._kernels]
-        operands = [tuple(row) for row in stored.operands.tolist()]
+        operands = stored.operands[["space", "ordinal", "size", "offset"]].tolist()
         self._footprints = [
             _footprint(entry, operands[first + 1 : first + 1 + len(entry.access)])
             for entry, first in zip(entries, self._firsts, strict=True)
@@ -73,13 +60,13 @@ class PreparedList:
         self._written = {key for each in self._footprints for key in each.writes if isinstance(key, int)}
         self._status_bytes = 8 * (len(entries) // 2 + 1)
         self._table_bytes = self._status_bytes + 8 * len(operands)
-        planner = _Planner(stored, constants, tensor_count, sizes, memory.heap.largest)
-        self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(planner.plan)
+        planner = _Planner(bound, memory.heap.largest)
+        self._plan = functools.lru_cache(REMEMBERED_SHAPES)(planner.plan)
         self._idle_lanes: list[_Lane] = []
 
     def __call__(self, *arguments: Any) -> None:
         """Returns when the list has run. A tensor of the host is copied to the device, and back if it is written."""
-        self._context.require_usable()
+        self._logical.require_usable()
         memory, given = self._memory, arguments[: self._tensor_count]
         plan = self._plan(*arguments[self._tensor_count :])
         if not any(plan.tasks):
@@ -98,11 +85,11 @@ class PreparedList:
         try:
             lane = self._idle_lanes.pop()
         except IndexError:
-            lane = _Lane(self._context, self._table_bytes)
+            lane = _Lane(self._logical, self._table_bytes)
         statuses = lane.staging.bytes[: self._status_bytes].view(np.uint32)
         statuses[:] = 0
         lane.staging.bytes[self._status_bytes :] = operands.view(np.uint8)
-        self._context.wait(self._recording(lane, plan.tasks).submit())
+        self._logical.wait(self._recording(lane, plan.tasks).submit())
         faults = [(command, int(statuses[1 + command])) for command in np.flatnonzero(statuses[1:])[:1].tolist()]
         self._idle_lanes.append(lane)  # not after an interrupt, when the device may still be using it
         if faults:
@@ -111,7 +98,7 @@ class PreparedList:
     def _recording(self, lane: _Lane, tasks: tuple[int, ...]) -> Recording:
         recording = lane.recordings.pop(tasks, None)
         if recording is None:
-            is_full = len(lane.recordings) >= _REMEMBERED_SHAPES
+            is_full = len(lane.recordings) >= REMEMBERED_SHAPES
             recording = lane.recordings.popitem(last=False)[1] if is_full else lane.pool.new_recording()
             recording.begin()
             recording.copy(lane.staging, lane.table, [(0, 0, self._table_bytes)])
@@ -127,7 +114,7 @@ class PreparedList:
     def _record_commands(self, recording: Recording, table: int, tasks: Sequence[int]) -> None:
         commands = [command for command, count in enumerate(tasks) if count]
         barriers = barriers_before(self._footprints[command] for command in commands)
-        most = self._context.physical.limits.workgroups
+        most = self._logical.physical.limits.workgroups
         for command, must_wait in zip(commands, barriers, strict=True):
             pipeline = self._kernels[command].pipeline
             operands, status = table + self._status_bytes + 8 * (self._firsts[command] + 1), table + 4 * (1 + command)
@@ -139,25 +126,19 @@ class PreparedList:
 
 
 class _Planner:
-    def __init__(
-        self,
-        stored: StoredCommandList,
-        constants: Array,
-        tensor_count: int,
-        sizes: Callable[..., tuple[int, ...]],
-        largest_piece: int,
-    ) -> None:
-        space, ordinal, size, offset = stored.operands.T
-        self._sizes = sizes
+    def __init__(self, bound: BoundList, largest_piece: int) -> None:
+        stored = bound.stored
+        space, ordinal, size, offset = (stored.operands[field] for field in ("space", "ordinal", "size", "offset"))
+        self._sizes = bound.sizes
         self._arena = stored.arena
-        self._firsts = stored.commands[:, 1]
+        self._firsts = stored.commands["first_operand"]
         self._size_indices = size + 1  # the computed sizes follow a zero
         self._offsets = offset.copy()
         is_constant = space == Space.CONSTANT.value
-        self._offsets[is_constant] += constants[ordinal[is_constant]]
+        self._offsets[is_constant] += bound.constants[ordinal[is_constant]]
         self._bases = np.where(space == Space.ARGUMENT.value, 1 + ordinal, 0)
         self._in_arena = space == Space.ARENA.value
-        self._first_piece = 1 + tensor_count
+        self._first_piece = 1 + bound.tensor_count
         self._largest_piece = largest_piece
 
     def plan(self, *integers: int) -> _Plan:
@@ -186,7 +167,7 @@ def cut_arena(starts: Array, size: int, largest: int) -> Array:
     return np.array([*cuts, size] if len(starts) else cuts, np.int64)
 
 
-def _footprint(entry: spirv.Entry, operands: Sequence[tuple[int, ...]]) -> Footprint:
+def _footprint(entry: spirv.ShaderEntry, operands: Sequence[tuple[int, ...]]) -> Footprint:
     """An argument's key is its ordinal. Constants are never written, and have none."""
     keys: dict[str, set[Hashable]] = {spirv.NUMBER: set(), spirv.READ: set(), spirv.WRITE: set()}
     for access, (space, ordinal, size, offset) in zip(entry.access, operands, strict=True):

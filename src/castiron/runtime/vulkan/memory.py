@@ -9,10 +9,10 @@ import numpy as np
 from castiron.errors import RunError
 from castiron.format.abi import ALIGNMENT
 from castiron.format.tables import Array
-from castiron.runtime.device import DeviceTensor, HostMemory
+from castiron.runtime.device.host_memory import HostMemory
+from castiron.runtime.device.tensor import DeviceTensor
 from castiron.runtime.vulkan.api import loading
 from castiron.runtime.vulkan.buffers import DeviceBuffer, import_pages
-from castiron.runtime.vulkan.context import Context
 from castiron.runtime.vulkan.heap import Heap, Span
 from castiron.runtime.vulkan.transfers import Transfer, Transfers
 
@@ -48,10 +48,9 @@ class VulkanTensor(DeviceTensor):
 
 
 class VulkanMemory:
-    def __init__(self, context: Context, transfers: Transfers) -> None:
-        self.context = context
-        self.transfers = transfers
-        self.heap = Heap(context)
+    def __init__(self, transfers: Transfers) -> None:
+        self.logical, self.transfers = transfers.logical, transfers
+        self.heap = Heap(self.logical)
 
     def allocate(self, shape: Sequence[int], dtype: Any) -> VulkanTensor:
         dtype = np.dtype(dtype)
@@ -61,17 +60,17 @@ class VulkanMemory:
 
     def map(self, pages: Array) -> VulkanTensor | None:
         with loading():
-            buffer = import_pages(self.context, pages)
+            buffer = import_pages(self.logical, pages)
         if buffer is None or buffer.address % ALIGNMENT:
             return None
         return VulkanTensor(self.transfers, Span(buffer, 0), pages.shape, pages.dtype)
 
     def reserve(self, size: int) -> VulkanTensor:
         with loading():
-            buffer = DeviceBuffer(self.context, size)
+            buffer = DeviceBuffer(self.logical, size)
             if buffer.address % ALIGNMENT:
                 del buffer  # so that the two never need room at once
-                buffer = DeviceBuffer(self.context, size + ALIGNMENT)
+                buffer = DeviceBuffer(self.logical, size + ALIGNMENT)
         return VulkanTensor(self.transfers, Span(buffer, -buffer.address % ALIGNMENT), (size,), np.dtype(np.uint8))
 
     def upload(self, buffer: VulkanTensor, offset: int, staged: memoryview) -> None:

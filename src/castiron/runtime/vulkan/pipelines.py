@@ -9,13 +9,13 @@ from castiron.format import spirv
 from castiron.format.spirv_module import Module, reflect
 from castiron.format.tables import damaged
 from castiron.runtime.vulkan.api import NULL, ffi, lib, pointer, vk
-from castiron.runtime.vulkan.context import Context, Objects
+from castiron.runtime.vulkan.logical import LogicalDevice, Objects
 from castiron.runtime.vulkan.physical import PhysicalDevice
 from castiron.runtime.vulkan.pipeline_cache import CacheFile
 
 
 class Kernel(NamedTuple):
-    entry: spirv.Entry
+    entry: spirv.ShaderEntry
     pipeline: Any
 
 
@@ -41,7 +41,7 @@ def _reflected(code: bytes, index: int) -> Module:
         raise damaged(f"SPIR-V module {index} {error}") from None
 
 
-def _lacking(entry: spirv.Entry, module: Module, device: PhysicalDevice) -> Iterator[str]:
+def _lacking(entry: spirv.ShaderEntry, module: Module, device: PhysicalDevice) -> Iterator[str]:
     limits, invocations = device.limits, math.prod(entry.workgroup_size)
     yield from device.missing(module.features)
     too_long = any(size > most for size, most in zip(entry.workgroup_size, limits.workgroup_size, strict=True))
@@ -58,9 +58,9 @@ def _lacking(entry: spirv.Entry, module: Module, device: PhysicalDevice) -> Iter
 class Pipelines:
     """`kernels` has the entries of all the executables, in order."""
 
-    def __init__(self, context: Context, executables: Sequence[spirv.Executable], cache_file: CacheFile) -> None:
-        self._context = context
-        self._objects = Objects(context)
+    def __init__(self, logical: LogicalDevice, executables: Sequence[spirv.Executable], cache_file: CacheFile) -> None:
+        self._logical = logical
+        self._objects = Objects(logical)
         try:
             self._create(executables, cache_file)
         except BaseException:
@@ -73,7 +73,7 @@ class Pipelines:
         self.layout = self._objects.create("PipelineLayout", info, "making a pipeline layout")
         self.kernels: list[Kernel] = []
         stored = cache_file.read()
-        with Objects(self._context) as temporary:
+        with Objects(self._logical) as temporary:
             info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(stored), pInitialData=ffi.from_buffer(stored))
             cache = temporary.create("PipelineCache", info, "reading its pipeline cache")
             for executable in executables:
@@ -85,24 +85,24 @@ class Pipelines:
         if len(data) != len(stored):  # a driver may give the same entries in another order
             cache_file.write(data)
 
-    def _pipeline(self, entry: spirv.Entry, module: Any, cache: Any) -> Any:
-        context, required, flags = self._context, None, 0
-        if entry.subgroup_size and "subgroupSizeControl" in context.physical.features:
+    def _pipeline(self, entry: spirv.ShaderEntry, module: Any, cache: Any) -> Any:
+        logical, required, flags = self._logical, None, 0
+        if entry.subgroup_size and "subgroupSizeControl" in logical.physical.features:
             required = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=entry.subgroup_size)
-        if entry.subgroup_size and "computeFullSubgroups" in context.physical.features:
+        if entry.subgroup_size and "computeFullSubgroups" in logical.physical.features:
             divides = entry.workgroup_size[0] % entry.subgroup_size == 0
             flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT * divides
         stage = vk.VkPipelineShaderStageCreateInfo(
             pNext=required, flags=flags, stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName=entry.name
         )
         info, handle = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout), ffi.new("VkPipeline *")
-        result = lib.vkCreateComputePipelines(context.handle, cache, 1, pointer(info), NULL, handle)
-        context.check(result, f"compiling kernel {entry.name!r}")
+        result = lib.vkCreateComputePipelines(logical.handle, cache, 1, pointer(info), NULL, handle)
+        logical.check(result, f"compiling kernel {entry.name!r}")
         return self._objects.adopt("Pipeline", handle[0])
 
     def _cache_data(self, cache: Any) -> bytes:
-        context, size = self._context, ffi.new("size_t *")
-        context.check(lib.vkGetPipelineCacheData(context.handle, cache, size, NULL), "saving its pipelines")
+        logical, size = self._logical, ffi.new("size_t *")
+        logical.check(lib.vkGetPipelineCacheData(logical.handle, cache, size, NULL), "saving its pipelines")
         data = ffi.new("char[]", size[0])
-        context.check(lib.vkGetPipelineCacheData(context.handle, cache, size, data), "saving its pipelines")
+        logical.check(lib.vkGetPipelineCacheData(logical.handle, cache, size, data), "saving its pipelines")
         return bytes(ffi.buffer(data, size[0]))

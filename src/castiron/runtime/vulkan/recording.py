@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple
 from castiron.format.spirv import LAUNCH
 from castiron.runtime.vulkan.api import NULL, ffi, lib, pointer, vk
 from castiron.runtime.vulkan.buffers import Buffer
-from castiron.runtime.vulkan.context import Context, Objects
+from castiron.runtime.vulkan.logical import LogicalDevice, Objects
 
 
 class Barrier(NamedTuple):
@@ -37,39 +37,39 @@ _BEGIN: Final = vk.VkCommandBufferBeginInfo()
 class CommandPool:
     """One thread at a time may use it and its recordings, which last as long as it does."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._objects = Objects(context)
+    def __init__(self, logical: LogicalDevice) -> None:
+        self._logical = logical
+        self._objects = Objects(logical)
         info = vk.VkCommandPoolCreateInfo(
-            flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=context.physical.queue_family
+            flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=logical.physical.queue_family
         )
         self._handle = self._objects.create("CommandPool", info, "making a command pool")
 
     def new_recording(self) -> "Recording":
         info = vk.VkCommandBufferAllocateInfo(commandPool=self._handle, commandBufferCount=1)
         handle = ffi.new("VkCommandBuffer *")
-        self._context.check(lib.vkAllocateCommandBuffers(self._context.handle, pointer(info), handle), "recording")
-        return Recording(self._context, handle[0])
+        self._logical.check(lib.vkAllocateCommandBuffers(self._logical.handle, pointer(info), handle), "recording")
+        return Recording(self._logical, handle[0])
 
 
 class Recording:
-    def __init__(self, context: Context, handle: Any) -> None:
-        self._context = context
+    def __init__(self, logical: LogicalDevice, handle: Any) -> None:
+        self._logical = logical
         self._handle = handle
         self._pipeline = None
 
     def begin(self) -> None:
         """Every recording waits for all earlier ones, so memory can be given to a new owner while they still run."""
-        self._context.check(lib.vkResetCommandBuffer(self._handle, 0), "recording")
-        self._context.check(lib.vkBeginCommandBuffer(self._handle, pointer(_BEGIN)), "recording")
+        self._logical.check(lib.vkResetCommandBuffer(self._handle, 0), "recording")
+        self._logical.check(lib.vkBeginCommandBuffer(self._handle, pointer(_BEGIN)), "recording")
         self._pipeline = None
         self.barrier(BETWEEN_ANY)
 
     def end(self) -> None:
-        self._context.check(lib.vkEndCommandBuffer(self._handle), "recording")
+        self._logical.check(lib.vkEndCommandBuffer(self._handle), "recording")
 
     def submit(self) -> int:
-        return self._context.submit(self._handle)
+        return self._logical.submit(self._handle)
 
     def barrier(self, barrier: Barrier) -> None:
         lib.vkCmdPipelineBarrier(self._handle, barrier.before, barrier.after, 0, 1, barrier.memory, 0, NULL, 0, NULL)

@@ -8,10 +8,10 @@ import numpy as np
 
 from castiron.format.tables import Array
 from castiron.runtime.vulkan.buffers import Buffer, StagingBuffer
-from castiron.runtime.vulkan.context import Context
+from castiron.runtime.vulkan.logical import LogicalDevice
 from castiron.runtime.vulkan.recording import BEFORE_HOST, CommandPool
 
-SLOT_BYTES: Final = 8 << 20
+SLOT_BYTES: Final = 8 << 20  # staging memory is pinned, and at this size a copy takes far longer than its submission
 _SLOTS: Final = 2  # the host works on one while the device works on the other
 _COPY_ALIGNMENT: Final = 64
 
@@ -27,8 +27,8 @@ _Batch = list[tuple[int, Transfer]]
 
 
 class _Slot:
-    def __init__(self, context: Context, pool: CommandPool) -> None:
-        self.staging = StagingBuffer(context, SLOT_BYTES)
+    def __init__(self, logical: LogicalDevice, pool: CommandPool) -> None:
+        self.staging = StagingBuffer(logical, SLOT_BYTES)
         self.recording = pool.new_recording()
         self.timepoint = 0  # from which it is free
 
@@ -36,15 +36,15 @@ class _Slot:
 class Transfers:
     """One for each device. Small transfers share a submission."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, logical: LogicalDevice) -> None:
+        self.logical = logical
         self._turn = threading.Lock()
-        self._pool = CommandPool(context)
-        self._slots = [_Slot(context, self._pool) for _ in range(_SLOTS)]
+        self._pool = CommandPool(logical)
+        self._slots = [_Slot(logical, self._pool) for _ in range(_SLOTS)]
 
     def upload(self, transfers: Iterable[Transfer]) -> None:
         """Returns once the arrays have been read. The bytes are there for whatever is submitted later."""
-        self._context.require_usable()
+        self.logical.require_usable()
         for batch in _batches(transfers):
             with self._turn:
                 slot = self._begin()
@@ -54,7 +54,7 @@ class Transfers:
                 self._submit(slot)
 
     def download(self, transfers: Iterable[Transfer]) -> None:
-        self._context.require_usable()
+        self.logical.require_usable()
         with self._turn:
             previous = None
             for batch in _batches(transfers):
@@ -71,7 +71,7 @@ class Transfers:
 
     def _begin(self) -> _Slot:
         slot = min(self._slots, key=lambda each: each.timepoint)
-        self._context.wait(slot.timepoint)
+        self.logical.wait(slot.timepoint)
         slot.recording.begin()
         return slot
 
@@ -80,7 +80,7 @@ class Transfers:
         slot.timepoint = slot.recording.submit()
 
     def _unpack(self, slot: _Slot, batch: _Batch) -> None:
-        self._context.wait(slot.timepoint)
+        self.logical.wait(slot.timepoint)
         for place, (_, _, array) in batch:
             array[:] = slot.staging.bytes[place : place + len(array)]
 

@@ -109,5 +109,5 @@ def _compile(kernel: Function, name: str, source: str, dump: Dump) -> spirv.Exec
     dump(f"{spirv.TARGET}.{name}.txt", lambda: name + kernel.text)
     code = emit.emit_module(kernel, name)
     dump(f"{spirv.TARGET}.{name}.spv", lambda: code)
-    entry = spirv.Entry(name, 0, (emit.invocations(kernel), 1, 1), emit.access(kernel), source=source)
+    entry = spirv.ShaderEntry(name, 0, (emit.invocations(kernel), 1, 1), emit.access(kernel), source=source)
     return spirv.Executable((code,), (entry,))

@@ -68,9 +68,9 @@ class BoundKernel:
             raise CompileError(f"{kernel.path} has no entry point {kernel.entry!r}", where=where, fix=fix)
         self.workgroup_size = entry_points[kernel.entry]
 
-    def entry(self, access: str, source: str) -> spirv.Entry:
+    def entry(self, access: str, source: str) -> spirv.ShaderEntry:
         kernel = self.kernel
-        return spirv.Entry(kernel.entry, 0, self.workgroup_size, access, int(kernel.subgroup_size or 0), source)
+        return spirv.ShaderEntry(kernel.entry, 0, self.workgroup_size, access, int(kernel.subgroup_size or 0), source)
 
     def lower(self, node: Node, *inputs: Tensor) -> list[Tensor]:
         kernel, given = self.kernel, [x.shape for x in inputs]

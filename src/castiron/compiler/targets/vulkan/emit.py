@@ -54,7 +54,7 @@ def invocations(kernel: Function) -> int:
 
 
 def access(kernel: Function) -> str:
-    """What the kernel does with each operand, in the letters of `spirv.Entry.access`."""
+    """What the kernel does with each operand, in the letters of `spirv.ShaderEntry.access`."""
     written = {_root(each.operands[0]) for each in walk(kernel.body) if each.op == "store"}
     return "".join(
         spirv.WRITE if value in written else spirv.READ if value.is_pointer else spirv.NUMBER

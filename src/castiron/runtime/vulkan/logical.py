@@ -14,7 +14,7 @@ _WAIT_SLICE: Final = 50_000_000  # nanoseconds; Python handles signals in betwee
 _SPECIAL_FUNCTIONS: Final = {"DeviceMemory": ("vkAllocateMemory", "vkFreeMemory")}
 
 
-class Context:
+class LogicalDevice:
     """Submissions run in order, and each is known by its timepoint: the value that it gives the timeline."""
 
     def __init__(self, physical: PhysicalDevice) -> None:
@@ -89,11 +89,11 @@ class Context:
 class Objects:
     """Vulkan objects that are destroyed together: on leaving a `with` block, or once nothing refers to this."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, logical: LogicalDevice) -> None:
+        self._logical = logical
         self._objects: list[tuple[str, Any]] = []
         self._kept: list[object] = []
-        weakref.finalize(self, _destroy_objects, context, self._objects, self._kept).atexit = False
+        weakref.finalize(self, _destroy_objects, logical, self._objects, self._kept).atexit = False
 
     def keep(self, value: object) -> None:
         """Keeps it alive until the objects are gone."""
@@ -103,12 +103,12 @@ class Objects:
         """`kind` is the name of the handle's type, without Vk."""
         handle = ffi.new(f"Vk{kind} *")
         create = getattr(lib, _functions(kind)[0])
-        self._context.check(create(self._context.handle, pointer(info), NULL, handle), doing)
+        self._logical.check(create(self._logical.handle, pointer(info), NULL, handle), doing)
         return self.adopt(kind, handle[0])
 
     def adopt(self, kind: str, handle: Any) -> Any:
         self._objects.append((kind, handle))
-        self._context.adopt(kind)
+        self._logical.adopt(kind)
         return handle
 
     def __enter__(self) -> "Objects":
@@ -118,11 +118,11 @@ class Objects:
         self.destroy()
 
     def destroy(self) -> None:
-        self._context.destroy(self._objects)
+        self._logical.destroy(self._objects)
 
 
-def _destroy_objects(context: Context, objects: list[tuple[str, Any]], kept: list[object]) -> None:
-    context.destroy(objects)
+def _destroy_objects(logical: LogicalDevice, objects: list[tuple[str, Any]], kept: list[object]) -> None:
+    logical.destroy(objects)
     kept.clear()
 
 

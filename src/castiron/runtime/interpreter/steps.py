@@ -12,10 +12,8 @@ import numpy as np
 
 from castiron.errors import InputError, RunError
 from castiron.format.opcodes import INT64_MAX, INT64_MIN, Op
-from castiron.format.signatures import INT, TENSOR
 from castiron.format.tables import Array
-from castiron.runtime.device import DeviceTensor
-from castiron.runtime.growing import Prefix
+from castiron.runtime.interpreter.values import to_int, to_tensor
 
 Frame = list[Any]
 """The running call, a slot for discarded results, the two banks, and then the operands that are constant."""
@@ -24,43 +22,12 @@ Step = Callable[[Frame], int]
 CALL_SLOT: Final = 0
 DISCARD_SLOT: Final = 1
 
-_READY_FLAGS: Final = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
 
-
-def is_tensor(value: Any) -> bool:
-    return type(value) is np.ndarray and value.flags.num & _READY_FLAGS == _READY_FLAGS
-
-
-def to_int(value: Any) -> int:
-    try:
-        integer = int(value) if isinstance(value, np.bool) else operator.index(value)
-    except TypeError:
-        raise RunError(f"expected an integer, not {type(value).__name__}") from None
-    if not INT64_MIN <= integer <= INT64_MAX:
-        raise RunError("an integer does not fit in 64 bits")
-    return int(integer)
-
-
-def to_tensor(value: Any) -> Any:
-    """An array, or a tensor on a device."""
-    if is_tensor(value) or isinstance(value, DeviceTensor):
-        return value
-    if type(value) is Prefix:
-        return value.copy()
-    if not isinstance(value, np.ndarray | np.generic):
-        raise RunError(f"expected a tensor, not {'an absent value' if value is None else type(value).__name__}")
-    tensor = np.asarray(value)
-    return tensor if is_tensor(tensor) else tensor.copy()
-
-
-CONVERSIONS: Final[dict[str, Callable[[Any], object]]] = {INT: to_int, TENSOR: to_tensor}
-
-
-def _dim(tensor: Array, axis: int) -> int:
-    if not 0 <= axis < tensor.ndim:
-        raise RunError(f"a tensor of rank {tensor.ndim} has no axis {axis}")
-    size: int = tensor.shape[axis]
-    return size
+def dim(tensor: Any, axis: int) -> int:
+    shape: tuple[int, ...] = tensor.shape
+    if not 0 <= axis < len(shape):
+        raise RunError(f"a tensor of rank {len(shape)} has no axis {axis}")
+    return shape[axis]
 
 
 def _element(tensor: Array, index: int) -> int:
@@ -82,7 +49,7 @@ _AS_FUNCTIONS: Final[dict[str, Callable[..., object]]] = {
     "to_tensor": to_tensor,
     "truth": lambda value: int(bool(value)),
     "rank": np.ndim,
-    "dim": _dim,
+    "dim": dim,
     "element": _element,
     "require": _require,
     "trace": lambda *values: print(*values, file=sys.stderr),

@@ -2,35 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import numpy as np
 
 from castiron.errors import RunError
 from castiron.format.signatures import BUILTIN_PREFIX
 from castiron.format.tables import SCOPES, Array
-from castiron.runtime import growing, keywords, sequences
-from castiron.runtime.device import DeviceTensor, HostMemory
-from castiron.runtime.steps import to_tensor
-
-if TYPE_CHECKING:
-    from castiron.runtime.interpreter import Call
-    from castiron.runtime.linked import LinkedModule
+from castiron.runtime.device.host_memory import HostMemory
+from castiron.runtime.device.tensor import DeviceTensor
+from castiron.runtime.interpreter import growing, keywords, sequences
+from castiron.runtime.interpreter.invocation import Closure, Invocation
+from castiron.runtime.interpreter.values import Prefix, to_tensor
 
 
-class Closure:
-    """A function as a value. What it has captured follows the arguments of a call."""
-
-    __slots__ = ("captured", "function", "module")
-
-    def __init__(self, module: "LinkedModule", function: int, captured: tuple[object, ...] = ()) -> None:
-        self.module, self.function, self.captured = module, function, captured
-
-    def __repr__(self) -> str:
-        return f"<closure of {self.module.program.functions[self.function].name!r}>"
-
-
-def alloc_storage(call: "Call", size: Any, device: int = 0, dtype: Any = np.uint8, scope: str = "global") -> Array:
+def alloc_storage(call: Invocation, size: Any, device: int = 0, dtype: Any = np.uint8, scope: str = "global") -> Array:
     """`size` is a count or a shape, in elements of `dtype`."""
     if device != 0 or scope not in ("global", *SCOPES):
         raise RunError(f"there is no memory {scope!r} on device {device}", fix="use device 0 and the scope 'global'")
@@ -51,7 +37,7 @@ def alloc_tensor(storage: Array, offset: int, shape: Sequence[int], dtype: Any) 
     return tensor
 
 
-def allocate(call: "Call", dtype: Any, *shape: int) -> Array | DeviceTensor:
+def allocate(call: Invocation, dtype: Any, *shape: int) -> Array | DeviceTensor:
     return call.module.memory.allocate(shape, dtype)
 
 
@@ -59,7 +45,7 @@ def clone(value: object) -> object:
     """Shares no memory with the original. A sequence becomes a list."""
     if isinstance(value, sequences.TensorSequence | list):
         return [clone(each) for each in value]
-    return value.copy() if isinstance(value, np.ndarray | growing.Prefix) else on_host(value)
+    return value.copy() if isinstance(value, np.ndarray | Prefix) else on_host(value)
 
 
 def on_host(value: Any) -> Any:
@@ -85,7 +71,7 @@ def expect_results(value: object, count: int, where: str) -> tuple[object, ...]:
 
 def expect_tensor(value: object, dtype: Any, rank: int, where: str) -> Any:
     """A rank of -1 accepts any."""
-    if isinstance(value, growing.Prefix):
+    if isinstance(value, Prefix):
         value = value.view()
     if not isinstance(value, np.ndarray | np.generic | DeviceTensor):
         found = "no value" if value is None else type(value).__name__
@@ -100,7 +86,7 @@ def has_value(value: object) -> int:
     return int(value is not None)
 
 
-def invoke_closure(call: "Call", closure: object, *args: object) -> object:
+def invoke_closure(call: Invocation, closure: object, *args: object) -> object:
     closure = _closure(closure)
     if closure.module is not call.module:
         raise RunError("the closure belongs to another virtual machine")
@@ -120,11 +106,11 @@ def none() -> None:
     return None
 
 
-def random_seed(call: "Call") -> int:
+def random_seed(call: Invocation) -> int:
     return call.module.next_seed()
 
 
-def random_seed_or(call: "Call", default: int) -> int:
+def random_seed_or(call: Invocation, default: int) -> int:
     return call.module.next_seed(default)
 
 

@@ -1,28 +1,75 @@
 """Runs bytecode functions, on a stack of its own."""
 
+import itertools
+import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from castiron.errors import Error, InputError, RunError
 from castiron.format import bytecode
 from castiron.format.bytecode import Arg
 from castiron.format.opcodes import CALL, RET
-from castiron.runtime import steps
-from castiron.runtime.builtins import Closure
-from castiron.runtime.steps import CALL_SLOT, CONVERSIONS, DISCARD_SLOT, Frame, Step
+from castiron.format.program import Program
+from castiron.runtime.device.interface import Memory
+from castiron.runtime.interpreter import steps
+from castiron.runtime.interpreter.steps import CALL_SLOT, DISCARD_SLOT, Frame, Step
+from castiron.runtime.interpreter.values import CONVERSIONS
+from castiron.runtime.weights.constants import Constants
 
-if TYPE_CHECKING:
-    from castiron.runtime.linked import LinkedModule
-
-MAX_DEPTH: Final = 10_000
-_SHOWN_FRAMES: Final = 16
+MAX_DEPTH: Final = 10_000  # frames are on the heap, so without a limit an endless recursion would fill the memory
+_SHOWN_FRAMES: Final = 16  # an error stays within one screen
+_MASK: Final = 2**64 - 1
 _RECURSION: Final = "the calls nest too deeply: the recursion does not end"
+
+
+class LoadedModule:
+    """Nothing that it holds refers back to it, so dropping the last reference frees its memory at once."""
+
+    def __init__(self, program: Program, constants: Constants, memory: Memory, seed: int | None = None) -> None:
+        self.program, self.constants, self.memory = program, constants, memory
+        self.code: dict[int, list[bytecode.Instruction]] = {}  # the bytecode functions that have been verified
+        self.instrument: Callable[..., object] | None = None
+        self._callables: dict[int, Callable[..., Any]] = {}
+        self._routines: dict[int, Routine] = {}
+        self._seed, self._draws = seed, itertools.count(1)
+
+    def routine(self, index: int) -> "Routine":
+        # Two threads may both link a function, which does no harm and needs no lock that a fork could strand.
+        if index not in self._routines:
+            self._routines[index] = Routine(self, index)
+        return self._routines[index]
+
+    def callable(self, index: int) -> Callable[..., Any]:
+        """An import or a native function."""
+        return self._callables[index]
+
+    def next_seed(self, default: int | None = None) -> int:
+        seed = default if self._seed is None else self._seed
+        if seed is None:
+            return int.from_bytes(os.urandom(8)) >> 1  # so that forked workers differ too
+        # SplitMix64
+        bits = (seed + next(self._draws) * 0x9E3779B97F4A7C15) & _MASK
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
+        return (bits ^ bits >> 31) >> 1
+
+
+class Closure:
+    """A function as a value. What it has captured follows the arguments of a call."""
+
+    __slots__ = ("captured", "function", "module")
+
+    def __init__(self, module: LoadedModule, function: int, captured: tuple[object, ...] = ()) -> None:
+        self.module, self.function, self.captured = module, function, captured
+
+    def __repr__(self) -> str:
+        return f"<closure of {self.module.program.functions[self.function].name!r}>"
 
 
 class Routine:
     """A bytecode function, linked. A step that calls bytecode or returns gives the complement of its own index."""
 
-    def __init__(self, module: "LinkedModule", index: int) -> None:
+    def __init__(self, module: LoadedModule, index: int) -> None:
         function = module.program.functions[index]
         scalars, references = function.banks
         self.index = index
@@ -59,7 +106,7 @@ class Routine:
                 step = steps.step_for(op, destination, operands, position + 1, target)
             self.steps.append(step)
 
-    def enter(self, call: "Call", args: Sequence[object]) -> Frame:
+    def enter(self, call: "Invocation", args: Sequence[object]) -> Frame:
         frame = self.template.copy()
         frame[CALL_SLOT] = call
         for slot, value in zip(self.parameters, args, strict=True):
@@ -70,12 +117,12 @@ class Routine:
         return frame
 
 
-class Call:
+class Invocation:
     """One call from the host. It is what the bytecode knows as the VM's state."""
 
     __slots__ = ("globals", "module")
 
-    def __init__(self, module: "LinkedModule", variables: list[object]) -> None:
+    def __init__(self, module: LoadedModule, variables: list[object]) -> None:
         self.module = module
         self.globals = variables
 
@@ -154,7 +201,7 @@ def _giving(position: int) -> Step:
 
 
 def _observed(index: int) -> Callable[..., object]:
-    def observe(call: Call, *args: object) -> object:
+    def observe(call: Invocation, *args: object) -> object:
         hook = call.module.instrument
         declared = call.module.program.functions[index]
         name, signature = declared.name, declared.signature

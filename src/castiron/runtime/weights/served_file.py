@@ -12,7 +12,7 @@ import numpy as np
 from castiron.errors import RunError
 from castiron.format.container import Container
 from castiron.format.tables import damaged
-from castiron.runtime.checked_files import CheckedFile
+from castiron.runtime.weights.checked_files import CheckedFile
 
 _T = TypeVar("_T")
 
@@ -22,7 +22,7 @@ _stamp: Final = operator.attrgetter("st_ctime_ns", "st_mtime_ns", "st_size")
 _TICK: Final = 20_000_000  # ns; Linux takes a file's times from a clock that advances every 10 ms or less
 _SECOND: Final = 10**9
 _REMEMBERED_FROM: Final = 16 << 20  # bytes; a smaller file is checked in about a millisecond
-_ATTEMPTS: Final = 3
+_ATTEMPTS: Final = 3  # one harmless write must fail no call, and a busy writer must not hold one up for ever
 
 
 class ServedFile:
@@ -89,7 +89,7 @@ class ServedFile:
     def _check(self, descriptor: int, status: os.stat_result) -> str:
         """What is wrong with the mapped file, if anything. If nothing is, a settled stamp is trusted from now on."""
         container = self.container
-        if status.st_size < max(offset + size for _, offset, size, _ in container.segments):
+        if status.st_size < max(each.offset + each.size for each in container.segments):
             return f"it was truncated to {status.st_size:,} bytes"
         is_settled = _is_settled(status)
         checked = CheckedFile(status, container.fingerprint) if status.st_size >= _REMEMBERED_FROM else None
@@ -113,9 +113,10 @@ class ServedFile:
         container = self.container
         program, data = container.program, np.frombuffer(container.mapping, np.uint8)
         rows = {}  # tensors with equal bytes share them
-        for row, (_, _, segment, offset, size, checksum, _) in enumerate(program.tables["tensors"].tolist()):
+        places = program.tables["tensors"][["segment", "offset", "size", "checksum"]].tolist()
+        for row, (segment, offset, size, checksum) in enumerate(places):
             if size:
-                rows[container.segments[segment][1] + offset, size, checksum] = row
+                rows[container.segments[segment].offset + offset, size, checksum] = row
         if container.descriptor is None:
             found = [zlib.crc32(data[start : start + size].data) for start, size, _ in rows]
         else:

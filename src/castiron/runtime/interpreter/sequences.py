@@ -8,8 +8,8 @@ import numpy as np
 
 from castiron.errors import RunError
 from castiron.format.tables import Array
-from castiron.runtime.device import DeviceTensor
-from castiron.runtime.steps import to_tensor
+from castiron.runtime.device.tensor import DeviceTensor
+from castiron.runtime.interpreter.values import to_tensor
 
 
 class TensorSequence:

@@ -9,18 +9,17 @@ from castiron.errors import InputError
 from castiron.format.program import Export, Port, Program
 from castiron.format.tables import damaged
 from castiron.runtime import inputs
-from castiron.runtime.device import DeviceTensor
-from castiron.runtime.growing import Prefix
-from castiron.runtime.interpreter import Call
+from castiron.runtime.device.tensor import DeviceTensor
+from castiron.runtime.interpreter.invocation import Invocation
+from castiron.runtime.interpreter.values import Prefix, is_tensor
 from castiron.runtime.linked import LinkedModule
-from castiron.runtime.steps import is_tensor
 
 UNSET: Final = object()
 """An input that was left out, or a state value whose size the first call decides."""
 _HELD: Final = (Prefix, DeviceTensor)  # what only a state can hold
 
 
-class Entry:
+class ModelExport:
     def __init__(self, export: Export) -> None:
         assert export.inputs is not None
         self.name = export.name
@@ -55,7 +54,7 @@ class Entry:
         elif shapes != self._accepted_shapes:
             inputs.match_shapes(self._ports, values)
             self._accepted_shapes = shapes
-        results = Call(module, variables).run(self._function, values[: len(args)])
+        results = Invocation(module, variables).run(self._function, values[: len(args)])
         if type(results) is not tuple or len(results) != len(self.outputs):
             raise damaged(f"export {self.name!r} does not return its outputs")
         return module.memory.read_back(results)

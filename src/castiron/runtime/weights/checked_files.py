@@ -10,7 +10,7 @@ from typing import Final
 
 from castiron.filesystem.cache_folder import cache_folder
 
-_SLOTS: Final = 1024
+_SLOTS: Final = 1024  # few of a machine's models meet in one, and the record stays within 256 KiB
 _SLOT_BYTES: Final = 256
 
 

@@ -1,9 +1,7 @@
-"""Gives the memory of tensors that nobody holds any more to the next call.
-
-malloc hands large blocks back to the system, and faulting them in again can take as long as the kernels do.
-"""
+"""The host's memory, for constants and tensors."""
 
 import math
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -11,11 +9,37 @@ from typing import Any, Final
 
 import numpy as np
 
+from castiron.errors import LoadError, RunError
 from castiron.format.abi import ALIGNMENT
 from castiron.format.tables import Array
-from castiron.runtime.device import HostMemory
+from castiron.runtime.device.interface import SMALLER_INPUTS
 
 _SMALLEST: Final = 32 << 10  # bytes; below this, the bookkeeping costs more than the faults
+
+
+class HostMemory:
+    def allocate(self, shape: Sequence[int], dtype: Any) -> Array:
+        try:
+            return np.empty(shape, dtype)
+        except (MemoryError, ValueError):
+            fix = "" if min(shape, default=0) < 0 else SMALLER_INPUTS
+            raise RunError(f"cannot allocate a tensor of {np.dtype(dtype)}{list(shape)}", fix=fix) from None
+
+    def map(self, pages: Array) -> Array | None:
+        return pages
+
+    def reserve(self, size: int) -> Array:
+        try:
+            return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+        except OSError:
+            fix = "use constants='map', or raise `ulimit -l` if the process locks its memory"
+            raise LoadError(f"cannot allocate {size:,} bytes for constants", fix=fix) from None
+
+    def upload(self, buffer: Array, offset: int, staged: memoryview) -> None:
+        buffer[offset : offset + len(staged)] = np.frombuffer(staged, np.uint8)
+
+    def read_back(self, values: tuple[object, ...]) -> tuple[object, ...]:
+        return values
 
 
 class _Loan(weakref.ref[Array]):
@@ -32,7 +56,11 @@ class _Shelf:
 
 
 class RecyclingMemory(HostMemory):
-    """Keeps blocks only of the sizes that call after call asks for, so that one huge call leaves nothing behind."""
+    """Gives the memory of tensors that nobody holds any more to the next call.
+
+    malloc hands large blocks back to the system, and faulting them in again can take as long as the kernels do.
+    Only the sizes that call after call asks for are kept, so that one huge call leaves nothing behind.
+    """
 
     def __init__(self) -> None:
         self._shelves: dict[int, _Shelf] = {}

@@ -10,8 +10,10 @@ from castiron.format.container import Container
 from castiron.format.dtypes import DType
 from castiron.format.program import TensorIndex
 from castiron.format.tables import SCOPES, Array
-from castiron.runtime.device import DeviceTensor, HostMemory, Memory, address_of
-from castiron.runtime.served_file import ServedFile
+from castiron.runtime.device.host_memory import HostMemory
+from castiron.runtime.device.interface import Memory
+from castiron.runtime.device.tensor import DeviceTensor, address_of
+from castiron.runtime.weights.served_file import ServedFile
 
 
 class BufferReport(NamedTuple):
@@ -22,8 +24,7 @@ class BufferReport(NamedTuple):
 
 class _Mapped:
     def __init__(self, container: Container, offset: int, size: int, data: Array | DeviceTensor) -> None:
-        self.data = data
-        self._container = container
+        self.data, self._container = data, container
         self._unfaulted: tuple[int, int] | None = (offset, size)
 
     def wait(self) -> None:
@@ -78,7 +79,8 @@ class Constants:
         self._buffers: dict[int, _Mapped | _Uploaded] = {}
         self.report: list[BufferReport] = []
         scopes = {kind: scope for scope, kind in SCOPES.items()}
-        for index, (kind, offset, size, _) in enumerate(container.segments):
+        for index, segment in enumerate(container.segments):
+            kind, offset, size = segment.kind, segment.offset, segment.size
             if kind not in scopes or not size:
                 continue
             memory = device if scopes[kind] == "device" else HostMemory()
@@ -92,15 +94,13 @@ class Constants:
                 self._buffers[index] = _Uploaded(file, offset, size, memory)
             self.report.append(BufferReport(scopes[kind], size, "copy" if mapped is None else "map"))
         # The host reads a device's constants from the file, so only copies in its own memory are free of it.
-        is_free = all(
-            isinstance(each, _Uploaded) and isinstance(each.data, np.ndarray) for each in self._buffers.values()
-        )
+        is_free = all(type(each) is _Uploaded and type(each.data) is np.ndarray for each in self._buffers.values())
         self.watched = None if is_free or container.descriptor is None else file
         starts = np.zeros(len(container.segments) + 1, np.int64)  # the last one serves empty tensors
         for index, buffer in self._buffers.items():
             starts[index] = address_of(buffer.data)
-        self._segments, offsets = self._program.tables["tensors"].T[2:4]
-        self.addresses: Array = starts[self._segments] + offsets
+        self._segments = self._program.tables["tensors"]["segment"]
+        self.addresses: Array = starts[self._segments] + self._program.tables["tensors"]["offset"]
 
     def wait_for(self, tensors: Array) -> None:
         """Returns once these tensors can be read."""
@@ -131,7 +131,8 @@ class Constants:
     def _bytes(self, segment: int, offset: int, size: int) -> Array:
         buffer = self._buffers[segment]
         if isinstance(buffer.data, DeviceTensor):  # the file has the same bytes, where the host can read them
-            return np.frombuffer(self._container.mapping, np.uint8, size, self._container.segments[segment][1] + offset)
+            start = self._container.segments[segment].offset + offset
+            return np.frombuffer(self._container.mapping, np.uint8, size, start)
         buffer.wait()
         return buffer.data[offset : offset + size]
 

@@ -1,0 +1,1 @@
+"""What the interpreter and the drivers share."""

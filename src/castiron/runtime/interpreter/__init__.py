@@ -1,0 +1,1 @@
+"""Runs bytecode. It knows devices only by their interface."""

@@ -1,0 +1,62 @@
+"""The integers and tensors that registers hold, and the checked conversions to them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, Final
+
+import numpy as np
+
+from castiron.errors import RunError
+from castiron.format.opcodes import INT64_MAX, INT64_MIN
+from castiron.format.signatures import INT, TENSOR
+from castiron.format.tables import Array
+from castiron.runtime.device.tensor import DeviceTensor
+
+_READY_FLAGS: Final = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
+
+
+class Prefix:
+    """A tensor that is the start of a longer buffer, along one axis. Its own elements never change."""
+
+    __slots__ = ("axis", "buffer", "dtype", "room", "shape")
+
+    def __init__(self, buffer: Array, axis: int, length: int) -> None:
+        self.buffer, self.axis, self.dtype = buffer, axis, buffer.dtype
+        self.shape: tuple[int, ...] = (*buffer.shape[:axis], length, *buffer.shape[axis + 1 :])
+        # The right to write after the prefix. Copies of a state may grow at once, and only one pop can succeed.
+        self.room = [buffer]
+
+    def view(self) -> Array:
+        return self.buffer[(slice(None),) * self.axis + (slice(self.shape[self.axis]),)]
+
+    def copy(self) -> Array:
+        return self.view().copy()
+
+
+def is_tensor(value: Any) -> bool:
+    return type(value) is np.ndarray and value.flags.num & _READY_FLAGS == _READY_FLAGS
+
+
+def to_int(value: Any) -> int:
+    try:
+        integer = int(value) if isinstance(value, np.bool) else operator.index(value)
+    except TypeError:
+        raise RunError(f"expected an integer, not {type(value).__name__}") from None
+    if not INT64_MIN <= integer <= INT64_MAX:
+        raise RunError("an integer does not fit in 64 bits")
+    return int(integer)
+
+
+def to_tensor(value: Any) -> Any:
+    """An array, or a tensor on a device."""
+    if is_tensor(value) or isinstance(value, DeviceTensor):
+        return value
+    if type(value) is Prefix:
+        return value.copy()
+    if not isinstance(value, np.ndarray | np.generic):
+        raise RunError(f"expected a tensor, not {'an absent value' if value is None else type(value).__name__}")
+    tensor = np.asarray(value)
+    return tensor if is_tensor(tensor) else tensor.copy()
+
+
+CONVERSIONS: Final[dict[str, Callable[[Any], object]]] = {INT: to_int, TENSOR: to_tensor}

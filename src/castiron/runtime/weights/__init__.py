@@ -1,0 +1,1 @@
+"""Brings a file's weights to their device, and keeps watch over them."""
