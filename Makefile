@@ -6,6 +6,10 @@ export CASTIRON_MODELS
 
 DOWNLOADED := $(patsubst %,$(CASTIRON_MODELS)/%.onnx,minilm minilm_int8 piper kokoro)
 EXPORTED := $(patsubst %,$(CASTIRON_MODELS)/%.onnx,resnet50 vit smollm)
+ARCHITECTURES := $(patsubst %,$(CASTIRON_MODELS)/%.onnx,yolov8n ssd mobilenet_v2 efficientnet_b0 convnext_tiny unet \
+	whisper_tiny_encoder wav2vec2 t5_small distilgpt2)
+QUANTIZED := $(patsubst %,$(CASTIRON_MODELS)/%.onnx,t5_small_int8 whisper_tiny_encoder_int8 resnet50_int8 \
+	minilm_qdq_products resnet50_qdq mobilenet_v2_qdq yolov8n_qdq)
 # Each of these two is the last of several files that its recipe makes.
 FROM_WHEELS := $(CASTIRON_MODELS)/silero_sequence.onnx
 RANDOM_WEIGHTS := $(CASTIRON_MODELS)/mobilenet_torchscript.onnx
@@ -46,8 +50,7 @@ lint: .venv/lint/ready
 	.venv/lint/bin/lint-imports --no-cache
 
 # ARGS="--help" lists the options.
-bench: .venv/bench/ready $(BENCHMARKED)
-	.venv/bench/bin/pip uninstall --quiet --quiet --yes openvino-telemetry
+bench: .venv/bench/ready $(BENCHMARKED) $(if $(filter architectures quantized all,$(ARGS)),$(ARCHITECTURES))
 	.venv/bench/bin/python -m benchmarks $(ARGS)
 
 bench-vulkan: .venv/bench-vulkan/ready $(BENCHMARKED)
@@ -57,7 +60,7 @@ bench-vulkan: .venv/bench-vulkan/ready $(BENCHMARKED)
 bench-compiling: .venv/bench-vulkan/ready $(BENCHMARKED)
 	.venv/bench-vulkan/bin/python -m benchmarks.compiling
 
-models: $(DOWNLOADED) $(EXPORTED) $(FROM_WHEELS) $(RANDOM_WEIGHTS)
+models: $(DOWNLOADED) $(EXPORTED) $(FROM_WHEELS) $(RANDOM_WEIGHTS) $(ARCHITECTURES) $(QUANTIZED)
 
 # The environments come from inside the recipes, so that nobody who has the models installs PyTorch.
 $(DOWNLOADED):
@@ -75,6 +78,14 @@ $(FROM_WHEELS):
 $(RANDOM_WEIGHTS):
 	$(MAKE) .venv/export/ready
 	.venv/export/bin/python -m benchmarks.export_models "$(@D)"
+
+$(ARCHITECTURES):
+	$(MAKE) .venv/export/ready
+	.venv/export/bin/python -m benchmarks.architectures "$(@D)" $(basename $(@F))
+
+$(QUANTIZED): | $(CASTIRON_MODELS)/minilm.onnx $(CASTIRON_MODELS)/resnet50.onnx $(ARCHITECTURES)
+	$(MAKE) .venv/test/ready
+	.venv/test/bin/python -m benchmarks.derived "$(@D)" $(basename $(@F))
 
 # An aarch64 Python with the runtime's one package, for qemu-user.
 .venv/aarch64/ready: | .venv/full/ready

@@ -1,16 +1,13 @@
-"""The reference models after ONNX Runtime's own tools: their error, and their speed beside that engine.
+"""Models after ONNX Runtime's own quantizers, converter and optimisers.
 
-python -m benchmarks.derived [NAME ...] [--threads N]
+    python -m benchmarks.derived FOLDER [NAME ...]
 
-Each is made on first use, and kept beside its source.
+Each is also made on first use, and kept beside its source.
 """
 
-import argparse
 import logging
-import os
-import statistics
+import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,10 +17,15 @@ import numpy as np
 import onnx
 import onnxruntime
 
-import castiron
-from benchmarks.measure import REST_SECONDS, ROUND_SECONDS, error
-from benchmarks.workloads import Inputs, decoder_inputs, encoder_inputs, image_inputs, models_folder
-from castiron.cli.timing import time_calls
+from benchmarks.workloads import Inputs, encoder_inputs, image_inputs
+
+
+def _dynamic(source: Path, path: Path, operator: str, weights: str) -> None:
+    from onnxruntime import quantization
+
+    model = onnx.load(source)
+    del model.graph.value_info[:]  # the quantizer transposes Gemm's weights, and leaves their declared shapes
+    quantization.quantize_dynamic(model, path, [operator], weight_type=quantization.QuantType[weights])
 
 
 def _static_qdq(source: Path, path: Path, samples: Callable[[], list[Inputs]], **options) -> None:
@@ -43,8 +45,8 @@ def _sentences() -> list[Inputs]:
     return [encoder_inputs(2, 64), encoder_inputs(1, 128)]
 
 
-def _images() -> list[Inputs]:
-    return [{"pixel_values": image} for image in np.split(image_inputs(3)["pixel_values"], 3)]
+def _images(side: int = 224) -> list[Inputs]:
+    return [{"pixel_values": image} for image in np.split(image_inputs(3, side)["pixel_values"], 3)]
 
 
 def _float16(source: Path, path: Path) -> None:
@@ -66,6 +68,10 @@ def _session_optimised(source: Path, path: Path) -> None:
     onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
+def _int8_session_optimised(source: Path, path: Path) -> None:
+    _session_optimised(model_path(f"{source.stem}_int8", source.parent), path)
+
+
 def _few_bits(source: Path, path: Path, bits: int) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
@@ -83,91 +89,35 @@ class Recipe:
 
 RECIPES = {
     "minilm_int8": Recipe("minilm", None),
+    "t5_small_int8": Recipe("t5_small", partial(_dynamic, operator="MatMul", weights="QInt8")),
+    "whisper_tiny_encoder_int8": Recipe("whisper_tiny_encoder", partial(_dynamic, operator="MatMul", weights="QInt8")),
+    "resnet50_int8": Recipe("resnet50", partial(_dynamic, operator="Conv", weights="QUInt8")),
     "minilm_qdq": Recipe("minilm", partial(_static_qdq, samples=_sentences)),
     # Little of the model survives the quantizing of every operator, in any engine, so this one tells more.
     "minilm_qdq_products": Recipe("minilm", partial(_static_qdq, samples=_sentences, op_types_to_quantize=["MatMul"])),
     "resnet50_qdq": Recipe("resnet50", partial(_static_qdq, samples=_images, per_channel=True)),
+    "mobilenet_v2_qdq": Recipe("mobilenet_v2", partial(_static_qdq, samples=_images, per_channel=True)),
+    "yolov8n_qdq": Recipe("yolov8n", partial(_static_qdq, samples=partial(_images, 640), per_channel=True)),
     "minilm_float16": Recipe("minilm", _float16),
     "minilm_transformer": Recipe("minilm", _transformer_optimised),
     "minilm_saved": Recipe("minilm", _session_optimised),
-    "minilm_int8_saved": Recipe("minilm", lambda _, path: _session_optimised(model_path("minilm_int8"), path)),
+    "minilm_int8_saved": Recipe("minilm", _int8_session_optimised),
     "smollm_4bit": Recipe("smollm", partial(_few_bits, bits=4)),
     "smollm_8bit": Recipe("smollm", partial(_few_bits, bits=8)),
 }
 
 
-def model_path(name: str) -> Path:
-    path = models_folder().absolute() / f"{name}.onnx"
+def model_path(name: str, folder: Path) -> Path:
+    path = folder.absolute() / f"{name}.onnx"
     if name in RECIPES and RECIPES[name].make and not path.exists():
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            RECIPES[name].make(model_path(RECIPES[name].source), Path(folder, path.name))
-            Path(folder, path.name).rename(path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            RECIPES[name].make(model_path(RECIPES[name].source, folder), Path(scratch, path.name))
+            Path(scratch, path.name).rename(path)
     if not path.exists():
         raise FileNotFoundError(f"{path} is missing: run `make models`, or set CASTIRON_MODELS")
     return path
 
 
-CALLS = {
-    "minilm": {"1x128": lambda: encoder_inputs(1, 128)},
-    "resnet50": {"1": lambda: image_inputs(1)},
-    "smollm": {"prefill128": lambda: decoder_inputs(1, 128, 0), "decode128": lambda: decoder_inputs(1, 1, 128)},
-}
-
-
-def session(name: str, threads: int) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    return onnxruntime.InferenceSession(model_path(name), options, providers=["CPUExecutionProvider"])
-
-
-def distance(output: np.ndarray, exact: np.ndarray) -> float:
-    """Euclidean, over the length of `exact`. The largest difference would be one draw of quantization noise."""
-    return float(np.linalg.norm((output - exact).ravel()) / np.linalg.norm(exact.ravel()))
-
-
-def _seconds_per_call(call: Callable[[], object], clock: Callable[[], float]) -> float:
-    time.sleep(REST_SECONDS)
-    return statistics.fmean(time_calls(call, ROUND_SECONDS, clock=clock))
-
-
-def _report(name: str, path: Path, threads: int, rounds: int) -> None:
-    source = RECIPES[name].source
-    castiron.compile(model_path(name), path, target="host")
-    peer, original = session(name, threads), session(source, threads)
-    clock = time.thread_time if threads == 1 else time.perf_counter  # the first is blind to other processes
-    with castiron.load(path, threads=threads) as model:
-        for size, make_inputs in CALLS[source].items():
-            inputs = make_inputs()
-            calls = (lambda inputs=inputs: list(model.run(inputs).values()), partial(peer.run, None, inputs))
-            exact, outputs = original.run(None, inputs)[0], [call()[0] for call in calls]
-            times = [[_seconds_per_call(call, clock) for call in calls] for _ in range(rounds)]
-            cells = [
-                f"{name}-{size}",
-                " / ".join(f"{distance(output, exact):.2e}" for output in outputs),
-                " / ".join(f"{error([output], [exact]):.2e}" for output in outputs),
-                " / ".join(f"{1000 * seconds:.1f}" for seconds in np.median(times, axis=0)),
-                f"{statistics.median(theirs / ours for ours, theirs in times):.2f}",
-                " / ".join(f"{each.stat().st_size / 1e6:.0f}" for each in (path, model_path(name))),
-            ]
-            print("|", " | ".join(cells), "|", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(RECIPES)}; all by default")
-    parser.add_argument("--threads", type=int, default=2, help="with 1, the time is that thread's CPU time")
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(RECIPES):
-        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    print("Each pair is castiron / ONNX Runtime. Distances and errors are from the float32 model's first output.\n")
-    print("| Workload | Distance | Largest error | ms | Speed ratio | File, MB |")
-    print("| --- |" + " ---: |" * 5)
-    with tempfile.TemporaryDirectory() as folder:
-        for name in options.names or RECIPES:
-            _report(name, Path(folder, "model.iron"), options.threads, options.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    for wanted in sys.argv[2:] or RECIPES:
+        print(model_path(wanted, Path(sys.argv[1])))

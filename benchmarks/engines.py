@@ -4,16 +4,20 @@ An engine is imported only inside these functions, because its import is part of
 """
 
 import os
+import sys
 
 
 class Castiron:
-    title = package = "castiron"
+    package = "castiron"
 
-    @staticmethod
-    def prepare(source, folder, threads, **options):
+    def __init__(self, precision=None):
+        self.title = f"castiron {precision}" if precision else "castiron"
+        self.options = {"precision": precision} if precision else {}
+
+    def prepare(self, source, folder, threads, **options):
         import castiron
 
-        castiron.compile(source, os.path.join(folder, "model.iron"), **options)
+        castiron.compile(source, os.path.join(folder, "model.iron"), **self.options, **options)
 
     @staticmethod
     def load(source, folder, threads):
@@ -64,6 +68,7 @@ class OpenVino:
 
     @staticmethod
     def load(source, folder, threads):
+        sys.modules["openvino_telemetry"] = None  # OpenVINO then does without it, and sends no reports
         import openvino
 
         settings = {
@@ -76,4 +81,6 @@ class OpenVino:
         return lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
 
 
-ENGINES = {engine.package: engine for engine in (Castiron, OnnxRuntime, OpenVino)}
+OURS = {"default": Castiron(), "high": Castiron("high"), "medium": Castiron("medium")}  # by precision
+PEERS = {"onnxruntime": OnnxRuntime, "openvino": OpenVino}
+ENGINES = OURS | PEERS

@@ -1,4 +1,4 @@
-"""Inputs for the models beyond the reference ones. Each model's first inputs are those that are timed."""
+"""Inputs for the models beyond the reference ones. Each model's first inputs are its `sample` workload."""
 
 from collections.abc import Callable
 from functools import partial
@@ -86,6 +86,15 @@ def text(batch: int, tokens: int, written: int | None = None) -> Inputs:
     mask[1:, tokens // 2 :] = 0
     inputs = {"input_ids": _integers(0, 1000, batch, tokens), "attention_mask": mask}
     return inputs if written is None else inputs | {"decoder_input_ids": _integers(0, 1000, batch, written)}
+
+
+def spectrogram(batch: int) -> Inputs:
+    """Whisper always takes 30 s."""
+    return {"input_features": _normal(batch, 80, 3000, scale=0.5)}
+
+
+def waveform(batch: int, samples: int) -> Inputs:
+    return {"input_values": _normal(batch, samples)}
 
 
 def image(batch: int) -> Inputs:

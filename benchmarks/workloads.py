@@ -22,8 +22,8 @@ def encoder_inputs(batch: int, tokens: int, *, padded: bool = False) -> Inputs:
     }
 
 
-def image_inputs(batch: int) -> Inputs:
-    return {"pixel_values": np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)}
+def image_inputs(batch: int, side: int = 224) -> Inputs:
+    return {"pixel_values": np.random.default_rng(0).standard_normal((batch, 3, side, side), np.float32)}
 
 
 def decoder_inputs(batch: int, new: int, past: int, *, padded: bool = False) -> Inputs:

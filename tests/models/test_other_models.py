@@ -9,14 +9,26 @@ import onnxruntime
 import pytest
 
 import castiron
+from benchmarks.catalogue import GROUPS, find_workload
 from benchmarks.measure import error
 from benchmarks.other_inputs import CALLS, kokoro
-from benchmarks.other_models import spectrogram_distance
 from benchmarks.workloads import models_folder
 
 pytestmark = pytest.mark.slow
 
 SINE_TOLERANCE = 5e-2  # for sines of many thousands of radians, which float32 holds to about two decimals
+FRAME, HOP = 1024, 256
+
+
+def spectrogram_distance(waveform, expected):
+    """The norm of the difference between the magnitudes, over the norm of the expected ones."""
+
+    def magnitudes(samples):
+        frames = np.lib.stride_tricks.sliding_window_view(samples.ravel(), FRAME)[::HOP]
+        return np.abs(np.fft.rfft(frames * np.hanning(FRAME)))
+
+    assert waveform.shape == expected.shape
+    return float(np.linalg.norm(magnitudes(waveform) - magnitudes(expected)) / np.linalg.norm(magnitudes(expected)))
 
 
 def reference(name, *, optimized=True):
@@ -45,6 +57,15 @@ def test_outputs_agree(name, model):
         assert [value.dtype for value in outputs] == [value.dtype for value in expected]
         wide = [value.astype(np.float64) for value in outputs]
         assert error(wide, expected) <= (1e-3 if name == "piper" else 1e-4), call.args
+
+
+ARCHITECTURES = {name.partition("-")[0]: name for name in GROUPS["architectures"]}
+
+
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in CALLS])
+def test_architectures_agree(name, model):
+    inputs = find_workload(ARCHITECTURES[name]).inputs
+    assert error(list(model.run(inputs).values()), reference(name).run(None, inputs)) <= 1e-4
 
 
 @pytest.mark.xfail(reason="it takes the phases of empty bins, which are each Fourier transform's own rounding errors")
