@@ -243,11 +243,12 @@ def test_a_damaged_entry_is_mended(model, compilations, damage):
     assert len(compilations) == 2 and entry.path.read_bytes() == whole
 
 
-def test_damage_that_keeps_the_time_is_mended_if_the_load_sees_it(model, compilations):
+@pytest.mark.parametrize("damage", [_flip_a_weight, lambda content: content.replace(b"\x7fELF", b"\x7fOLF")])
+def test_damage_that_keeps_the_time_is_mended(model, compilations, damage):
     addend(model)
     (entry,) = Cache().entries()
     before = entry.path.stat()
-    entry.path.write_bytes(entry.path.read_bytes().replace(b"\x7fELF", b"\x7fOLF"))
+    entry.path.write_bytes(damage(entry.path.read_bytes()))
     os.utime(entry.path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert addend(model) == 1 and len(compilations) == 2
 
@@ -298,6 +299,16 @@ def test_the_least_recently_used_model_goes_first(tmp_path, monkeypatch, compila
     monkeypatch.setenv("CASTIRON_CACHE_SIZE", "plenty")
     with pytest.raises(castiron.Error, match="CASTIRON_CACHE_SIZE"):
         addend(paths[1])
+
+
+def test_only_a_session_counts_as_a_use_and_it_leaves_the_file_untouched(model):
+    addend(model)
+    (entry,) = Cache().entries()
+    changed = entry.path.stat().st_ctime_ns
+    invoke("cache", "list")
+    assert Cache().entries() == [entry]
+    addend(model)
+    assert Cache().entries()[0].last_used > entry.last_used and entry.path.stat().st_ctime_ns == changed
 
 
 def test_a_read_only_cache_serves_what_it_has(model, tmp_path, cache_folder, compilations, monkeypatch):

@@ -30,8 +30,6 @@ SIZE_VARIABLE: Final = "CASTIRON_CACHE_SIZE"
 _DEFAULT_SIZE: Final = "10G"
 _BLOCK: Final = 4096  # the least that a file takes
 _ABANDONED: Final = 3600  # seconds after which nobody is still writing a temporary file
-_SEAL: Final = 10**18
-"""The modification time, in ns, of a file that was found whole. Any write changes it, and so asks for a new check."""
 
 
 class CachedFile(NamedTuple):
@@ -56,16 +54,18 @@ class Cache:
 
     def note(self, key: str) -> Any:
         """None if it is missing or damaged."""
-        path = self.note_path(key)
         try:
-            checksum, _, text = path.read_bytes().partition(b"\n")
+            checksum, _, text = self.note_path(key).read_bytes().partition(b"\n")
         except OSError:
             return None
         if checksum != b"%08x" % zlib.crc32(text) or not text:
             return None
-        with contextlib.suppress(OSError):
-            os.utime(path)
         return json.loads(text)
+
+    def mark_used(self, key: str) -> None:
+        """Touches the note alone. Touching a model would make each process that serves it check its weights again."""
+        with contextlib.suppress(OSError):
+            os.utime(self.note_path(key), ns=(time.time_ns(),) * 2)
 
     def write_note(self, key: str, value: object, readers: Readers = EVERYONE) -> None:
         text = json.dumps(value).encode()
@@ -96,25 +96,17 @@ class Cache:
         found = [each._replace(last_used=max(each.last_used, uses.get(each.key, 0))) for each in found]
         return sorted(found, key=lambda entry: -entry.last_used)
 
-    def is_whole(self, entry: CachedFile, *, is_suspect: bool = False) -> bool:
-        """Deletes it if it is not, and otherwise counts this as a use. A suspect is checked in spite of its seal."""
-        if not os.access(entry.path, os.R_OK, effective_ids=True):
-            return False  # it is another user's
-        try:
-            if is_suspect or entry.path.stat().st_mtime_ns != _SEAL:
-                from castiron.format.integrity import find_damage  # brings in zipfile
+    def is_whole(self, entry: CachedFile) -> bool:
+        """Reads all of it, and deletes it if it is damaged. Another user's private file is left alone."""
+        from castiron.format.integrity import find_damage  # brings in zipfile
 
-                if find_damage(entry.path, open_container(entry.path)):
-                    raise LoadError("it is damaged")
-        except (OSError, LoadError):
-            self.remove(entry)
+        if not os.access(entry.path, os.R_OK, effective_ids=True):
             return False
-        with contextlib.suppress(OSError):
-            if entry.path.stat().st_mtime_ns != _SEAL:
-                os.utime(entry.path, ns=(time.time_ns(), _SEAL))
-            # Touching the model itself would make each process that loads or serves it check its weights again.
-            os.utime(self.note_path(entry.key), ns=(time.time_ns(),) * 2)
-        return True
+        with contextlib.suppress(OSError, LoadError):
+            if not find_damage(entry.path, open_container(entry.path)):
+                return True
+        self.remove(entry)
+        return False
 
     def remove(self, entry: CachedFile) -> None:
         with contextlib.suppress(OSError):
@@ -169,7 +161,6 @@ class Cache:
     def _keep(self, key: str, temporary: Path, limit: int) -> None:
         with contextlib.suppress(OSError, LoadError):  # someone has cleared the cache
             targets = ",".join(variant.target for variant in open_container(temporary).program.variants)
-            os.utime(temporary, ns=(time.time_ns(), _SEAL))
             temporary.replace(self._compiled / f"{key}.{targets}.iron")
         self._evict(limit, spared=[entry.path for entry in self.entries(key)[:1]])
 
@@ -211,5 +202,5 @@ def _files(folder: Path, pattern: str, prefix: str = "") -> list[CachedFile]:
             if name.startswith(prefix) and re.fullmatch(pattern, name):
                 with contextlib.suppress(OSError):
                     status = (folder / name).stat()
-                    found.append(CachedFile(folder / name, status.st_size, max(status.st_atime, status.st_mtime)))
+                    found.append(CachedFile(folder / name, status.st_size, status.st_mtime))
     return sorted(found, key=lambda entry: -entry.last_used)

@@ -53,6 +53,7 @@ class HashedFile:
     def _remembered(self, stamp: Stamp) -> str | None:
         if self._known is None and (note := self._cache.note(self._key())):
             self._known = Stamp(*note["stamp"]), note["digest"]
+            self._cache.mark_used(self._key())
         return self._known[1] if self._known and self._known[0] == stamp else None
 
     def _hash(self, file: BufferedReader, stamp: Stamp) -> str:

@@ -35,6 +35,7 @@ class Source:
         digest = hashlib.sha256(model).hexdigest() if isinstance(model, bytes) else self._files[0].digest
         self._description_key = key_of("description", self._compiler, digest)
         self.description: Description = cache.note(self._description_key) or self._describe()
+        cache.mark_used(self._description_key)
         if isinstance(model, Path):  # for bytes, compiling says that there is no folder to look in
             self._files += [HashedFile(path, cache) for path in self._data_paths(model)]
         self.fingerprint = key_of(digest, *(each.digest for each in self._files[1:]))
@@ -61,6 +62,7 @@ class Source:
             self._share(options)
             for entry in self._cache.entries(key):
                 if set(targets) <= set(entry.targets or targets) and self._cache.is_whole(entry):
+                    self._cache.mark_used(key)
                     return False
             with self._adding(options, targets, must_keep=True):
                 return True
@@ -74,12 +76,15 @@ class Source:
         entries = self._cache.entries(key)
         for target in usable:
             for entry in entries:
-                if target in (entry.targets or usable) and self._cache.is_whole(entry):
+                if target in (entry.targets or usable):
                     try:
-                        return load(entry.path)
+                        model = load(entry.path)
                     except LoadError:
-                        if self._cache.is_whole(entry, is_suspect=True):
+                        if self._cache.is_whole(entry):
                             raise  # the trouble is this process's, and others still need the file
+                    else:
+                        self._cache.mark_used(key)
+                        return model
         return None
 
     def _adding(
