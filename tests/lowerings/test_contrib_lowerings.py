@@ -95,6 +95,44 @@ def test_group_query_attention(seed):
     check(contrib("GroupQueryAttention", inputs, 3, **attributes), form_of(seed))
 
 
+@pytest.mark.parametrize("form", Form)
+@pytest.mark.parametrize(("length", "new", "before"), [(4, 6, 0), (6, 4, 0), (3, 40, 5), (1, 4, 3)])
+def test_the_last_query_sees_every_key(length, new, before, form):
+    rng = np.random.default_rng(0)
+    inputs = [
+        normal(rng, 2, length, 16),
+        *normal(rng, 2, 2, new, 16),
+        None,
+        None,
+        None,
+        *normal(rng, 2, 2, 2, before, 8),
+    ]
+    check(contrib("MultiHeadAttention", inputs, 3, num_heads=2, unidirectional=1), form)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        *({"local_window_size": size} for size in (0, 1, -2)),
+        {"do_rotary": 2},
+        {"do_rotary": 1, "rotary_interleaved": 2},
+    ],
+)
+def test_group_query_attention_at_the_edges_of_its_attributes(attributes):
+    rng = np.random.default_rng(0)
+    angles, lengths = normal(rng, 9, 8), [np.array([6], np.int32), np.int32(7)]
+    inputs = [*normal(rng, 3, 1, 3, 16), *normal(rng, 2, 1, 1, 4, 16), *lengths, np.cos(angles), np.sin(angles)]
+    check(contrib("GroupQueryAttention", inputs, 3, num_heads=1, kv_num_heads=1, **attributes))
+
+
+def test_only_1_turns_a_flag_on():
+    rng = np.random.default_rng(0)
+    check(
+        contrib("Attention", [normal(rng, 2, 5, 8), normal(rng, 8, 24), normal(rng, 24)], num_heads=2, unidirectional=2)
+    )
+    check(contrib("RotaryEmbedding", [normal(rng, 1, 3, 8), np.array([2]), *normal(rng, 2, 9, 4)], interleaved=2))
+
+
 @pytest.mark.parametrize("last", [-5, 9, 2**31 - 1])
 def test_group_query_attention_checks_its_lengths(last):
     rng = np.random.default_rng(0)
@@ -184,6 +222,27 @@ def test_fused_matmul(seed):
 
     inputs = [operand("A", 4, 5), operand("B", 5, 6)]
     check(contrib("FusedMatMul", inputs, alpha=0.5, **attributes), form_of(seed))
+
+
+def test_a_transposed_matrix_times_a_vector_is_refused():
+    with pytest.raises(castiron.CompileError, match="transA and a vector"):
+        ours(contrib("FusedMatMul", [np.ones((4, 4), np.float32), np.ones(4, np.float32)], transA=1))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "Celu alpha",
+        "ThresholdedRelu alpha",
+        "Selu alpha gamma",
+        "ScaledTanh alpha beta",
+        "ParametricSoftplus alpha beta",
+    ],
+)
+def test_the_parameters_of_a_fused_activation(names):
+    rng, (activation, *parameters) = np.random.default_rng(0), names.split()
+    attributes = {f"activation_{name}": value for name, value in zip(parameters, (0.3, 0.7), strict=False)}
+    check(contrib("FusedGemm", [normal(rng, 3, 5), normal(rng, 5, 4)], activation=activation, **attributes))
 
 
 def test_fused_activations():

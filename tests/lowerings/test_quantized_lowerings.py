@@ -180,6 +180,56 @@ def test_layers_that_quantize_their_result_again(dtype):
         check(Call("QLinearSoftmax", a + probabilities, CONTRIB | {"axis": 2, "opset": opset}))
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(
+    ("b_shape", "first", "second"),
+    [
+        *(((16, 8), shape, ()) for shape in [(8,), (1, 8), (8, 1), (1, 1), (2, 8, 8)]),
+        *(((16, 8), (1,), shape) for shape in [(8, 1), (1, 8), (2, 1, 1)]),
+        ((16, 8), (8,), (8, 1)),
+        ((2, 16, 8), (2, 1, 8), ()),
+        ((2, 16, 8), (), (8,)),
+    ],
+)
+def test_scales_in_either_order_are_broadcast_to_the_product(b_shape, first, second, has_bias):
+    """The product is square, so a scale would also fit along the wrong axis."""
+    rng = np.random.default_rng(0)
+    a, b, bias = codes(rng, np.uint8, 2, 8, 16), codes(rng, np.int8, *b_shape) // 2, [normal(rng, 8)] * has_bias
+    inputs = [a, b, scales(rng, *first), scales(rng, *second), np.uint8(9), None, *bias]
+    check(Call("MatMulIntegerToFloat", inputs, CONTRIB), Form.dynamic)
+    check(Call("DynamicQuantizeMatMul", [normal(rng, *a.shape), b, scales(rng, *first), None, *bias], CONTRIB))
+
+
+def test_a_vector_times_matrices_with_scales_for_their_columns():
+    rng = np.random.default_rng(0)
+    inputs = [codes(rng, np.uint8, 16), codes(rng, np.int8, 2, 16, 8) // 2, scales(rng), scales(rng, 2, 1, 8)]
+    check(Call("MatMulIntegerToFloat", inputs, CONTRIB))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize(("opset", "scale"), [(11, 1 / 256), (13, 1 / 255), (13, 0.0073)])
+def test_quantized_softmax_takes_the_last_axis_and_whole_steps(opset, scale, dtype):
+    x, result = codes(np.random.default_rng(0), dtype, 2, 5, 7), [np.float32(scale), dtype(np.iinfo(dtype).min)]
+    check(Call("QLinearSoftmax", [x, np.float32(0.05), dtype(3), *result], CONTRIB | {"opset": opset}))
+
+
+@pytest.mark.parametrize("counts_padding", [0, 1])
+@pytest.mark.parametrize("padding", [{}, {"pads": [1, 0, 1, 0]}, {"auto_pad": "VALID"}, {"auto_pad": "SAME_LOWER"}])
+def test_quantized_average_pool_with_ceil_mode(padding, counts_padding):
+    """The scales make many ties, and the zero point is odd."""
+    x, parameters = codes(np.random.default_rng(0), np.uint8, 2, 3, 6, 7), [np.float32(0.5), np.uint8(3)]
+    window = {"kernel_shape": [3, 2], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": counts_padding}
+    check(Call("QLinearAveragePool", [x, *parameters, *parameters], CONTRIB | window | padding), Form.dynamic)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize(("op", "scale"), [("QLinearAdd", 1), ("QLinearMul", 16)])
+def test_quantized_arithmetic_rounds_after_adding_the_zero_point(op, scale, dtype):
+    rng = np.random.default_rng(0)
+    a, b = ([codes(rng, dtype, 32, 32) // 2, np.float32(0.5), dtype(zero)] for zero in (3, 2))
+    check(Call(op, [*a, *b, np.float32(scale), dtype(5)], CONTRIB))
+
+
 @pytest.mark.parametrize("shape", [(2,), (2, 20)])
 def test_an_lstm_of_quantized_weights(shape):
     rng = np.random.default_rng(0)

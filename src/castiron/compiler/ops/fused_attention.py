@@ -67,10 +67,14 @@ def _attend(
     if mask is not None:
         _add_padding_mask(node, bias, mask, scores.shape)
     _add_term(node, bias, term, scores.shape)
-    if node.attribute("unidirectional", 0):
-        # A lone query sees every key.
-        first = symbolic.select(symbolic.equal(scores.shape[2], 1), scores.shape[3], past)
-        bias.within(lambda b, index: first, None, 0)
+    if node.attribute("unidirectional", 0) == 1:
+        *_, length, total = scores.shape
+
+        def first(b: Kernel, index: Index) -> Expr:
+            """The last query sees every key, even if there are more new keys than queries."""
+            return symbolic.select(symbolic.equal(index[2], length - 1), total - length, past)
+
+        bias.within(first, None, 0)
     return merge_heads(scores.attend(values, bias))
 
 
@@ -109,7 +113,10 @@ def self_attention(
     term: Tensor | None = None,
     past_length: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """Rotary embeddings, masks of rank 4 and a buffer that past and present share are refused."""
+    """Rotary embeddings and a buffer that past and present share are refused.
+
+    A mask holds each sequence's end, its ends and starts, or a flag for every key. Its other forms are refused.
+    """
     expect_attributes(node, **_COMMON_ATTRIBUTES, qkv_hidden_sizes=list[int], do_rotary=0, past_present_share_buffer=0)
     refuse_inputs(node, past_sequence_length=past_length)
     require_floats(node, x, weights)
@@ -250,7 +257,7 @@ def group_query_attention(
     def first(b: Kernel, index: Index) -> Expr:
         return read_position(b, starts, index[:1])
 
-    if node.attribute("do_rotary", 0):
+    if node.attribute("do_rotary", 0) == 1:
         if cosines is None or sines is None:
             node.fail("do_rotary is set, but it has no tables of sines and cosines")
         listed = None if positions is None else shaped(node, positions, (batch, new), "position_ids")
@@ -263,20 +270,18 @@ def group_query_attention(
             given = read_position(b, listed, (row * (1 - is_prompt), token * (1 - is_prompt)))
             return b.integer(given + token * is_prompt)
 
-        angles, is_interleaved = (
-            Angles.by_position(node, cosines, sines, position),
-            node.attribute("rotary_interleaved", 0),
-        )
-        queries, keys = (rotated(node, x, angles, is_interleaved=bool(is_interleaved)) for x in (queries, keys))
+        angles = Angles.by_position(node, cosines, sines, position)
+        is_interleaved = node.attribute("rotary_interleaved", 0) == 1
+        queries, keys = (rotated(node, x, angles, is_interleaved=is_interleaved) for x in (queries, keys))
     keys, values = (_cache_after(node, *pair, starts, length) for pair in ((past_keys, keys), (past_values, values)))
     # A cache may be far longer than what is in use.
     used_keys, used_values = (views.view(x, replaced(x.shape, 2, total), tuple) for x in (keys, values))
     scores = Scores(node, queries, used_keys, node.attribute("scale", 0.0) or None, node.attribute("softcap", 0.0))
     bias, window = Bias(), node.attribute("local_window_size", -1)
     _add_term(node, bias, term, scores.shape)
-    bias.within(first, window - 1 if window > 0 else None, 0)
+    bias.within(first, window - 1 if window >= 0 else None, 0)
     bias.conditions.append(lambda b, index: symbolic.at_least(read_position(b, lasts, index[:1]), index[3]))
-    bias.may_hide_all = window > 0
+    bias.may_hide_all = window >= 0
     return [merge_heads(scores.attend(used_values, bias)), keys, values]
 
 

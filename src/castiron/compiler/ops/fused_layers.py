@@ -9,7 +9,7 @@ from castiron.compiler.kernels import mathematics, reductions, views
 from castiron.compiler.kernels.ir import Value
 from castiron.compiler.kernels.tensor import Index, Kernel, Pointwise, Tensor
 from castiron.compiler.ops import activations, normalization
-from castiron.compiler.ops.contrib import expect_attributes, refuse_inputs, require_floats
+from castiron.compiler.ops.contrib import PLAINER, expect_attributes, refuse_inputs, require_floats
 from castiron.compiler.ops.convolution import convolution
 from castiron.compiler.ops.matmul import gemm, wide_matmul
 from castiron.compiler.ops.registry import lowering
@@ -27,6 +27,11 @@ _ACTIVATIONS: Final[Mapping[str, tuple[Callable[..., Value], int]]] = {
     "HardSwish": (lambda x: x * activations.hard_sigmoid(x, 1 / 6, 0.5), 0),
     "LeakyRelu": (activations.leaky_relu, 1),
     "Elu": (activations.elu, 1),
+    "Celu": (activations.celu, 1),
+    "ThresholdedRelu": (lambda x, alpha: x.builder.select(x > alpha, x, 0), 1),
+    "Selu": (lambda x, alpha, gamma: activations.elu(x, alpha) * gamma, 2),
+    "ScaledTanh": (lambda x, alpha, beta: mathematics.tanh(x * beta) * alpha, 2),
+    "ParametricSoftplus": (lambda x, alpha, beta: activations.softplus(x * beta) * alpha, 2),
     "HardSigmoid": (activations.hard_sigmoid, 2),
     "Clip": (lambda x, low, high: x.builder.minimum(x.builder.maximum(x, low), high), 2),
 }
@@ -62,8 +67,11 @@ def quick_gelu(node: Node, x: Tensor) -> Tensor:
 
 @lowering("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    """transA with a vector on the right is refused, since ONNX Runtime then reads the matrix untransposed."""
     expect_attributes(node, alpha=float, transA=int, transB=int, transBatchA=int, transBatchB=int)
     require_floats(node, a, b)
+    if node.attribute("transA", 0) and a.rank > 1 and b.rank == 1:
+        node.fail("with transA and a vector on the right, ONNX Runtime's result is not the product", PLAINER)
 
     def arranged(x: Tensor, name: str) -> Tensor:
         axes = list(range(x.rank))
@@ -89,7 +97,10 @@ def _activated(node: Node, x: Tensor, parameters: list[float]) -> Tensor:
 
 @lowering("com.microsoft.FusedGemm")
 def fused_gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    names = ("activation_alpha", "activation_beta")
+    names = (
+        "activation_alpha",
+        "activation_gamma" if node.attribute("activation", "") == "Selu" else "activation_beta",
+    )
     expect_attributes(
         node, alpha=float, beta=float, transA=int, transB=int, activation=str, **dict.fromkeys(names, float)
     )

@@ -51,14 +51,13 @@ def convolution(node: Node, x: Codes, weights: Codes, convolve: Convolve) -> Ten
     return result
 
 
-def scaled_matmul(node: Node, a: Scaled, b: Scaled, multiply: MatMul) -> Tensor:
-    return rescaled(node, matmul(node, a.codes, b.codes, multiply), a.scale, b.scale)
-
-
 def dequantized_matmul(node: Node, a: Tensor, b: Tensor, multiply: MatMul) -> Tensor | None:
     """a @ b through integers, if both were dequantized in a way that allows it."""
     operands = _operands(a, [a.rank - 1], b, [b.rank - 2])
-    return None if operands is None else scaled_matmul(node, *operands, multiply)
+    if operands is None:
+        return None
+    left, right = operands
+    return rescaled(node, matmul(node, left.codes, right.codes, multiply), left.scale, right.scale)
 
 
 def dequantized_convolution(node: Node, x: Tensor, weights: Tensor, convolve: Convolve) -> Tensor | None:

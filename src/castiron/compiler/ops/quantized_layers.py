@@ -1,17 +1,19 @@
 """Products, convolutions and recurrent layers whose inputs are quantized."""
 
+from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
 from castiron.compiler.kernels import views
-from castiron.compiler.kernels.quantized import Codes, Dequantized, Scaled, without_constant_axes
+from castiron.compiler.kernels.quantized import Codes, Dequantized, without_constant_axes
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.ops import integer_products
-from castiron.compiler.ops.contrib import expect_attributes, require_bytes
+from castiron.compiler.ops.contrib import expect_attributes, require_bytes, require_floats
 from castiron.compiler.ops.convolution import convolve
 from castiron.compiler.ops.matmul import wide_matmul
 from castiron.compiler.ops.quantization import along, dynamic_quantize, for_all, quantized
 from castiron.compiler.ops.recurrent import recurrent
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.slicing import replaced
+from castiron.compiler.symbolic import Expr
 from castiron.format.dtypes import DType
 
 F32 = DType.float32
@@ -35,10 +37,6 @@ class _Operand:
             return along(node, parameter, x, -3 - self._depth)
         full = node.broadcast_to(parameter, replaced(x.shape, x.rank + self._depth, 1))
         return without_constant_axes(full.dtype, full.shape, full.load)
-
-    def scaled(self, scale: Tensor) -> Scaled:
-        self._node.require_kind("f", scale)
-        return Scaled(self.codes, self.spread(scale))
 
 
 def _without_added_axes(product: Tensor, a: _Operand, b: _Operand) -> Tensor:
@@ -100,8 +98,42 @@ def matmul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
+    """The scales may come in either order. As in ONNX Runtime, a scale for each row also multiplies the bias."""
     expect_attributes(node)
+    bias = _as_row(bias)
+    if a_scale.rank == 1:
+        are_swapped = 1 - _is_single(a_scale)
+    else:
+        are_swapped = symbolic.unequal(a_scale.shape[-1], 1) if a_scale.rank else symbolic.ZERO
+    if b_scale.rank > 1:
+        are_swapped = symbolic.select(_is_single(a_scale), symbolic.unequal(b_scale.shape[-2], 1), are_swapped)
+    for scale, is_for_b in ((a_scale, are_swapped), (b_scale, 1 - are_swapped)):
+        bias = _scaled_bias(node, bias, scale, symbolic.select(is_for_b, _suits_columns(scale, b), _is_single(scale)))
     return float_product(node, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _is_single(scale: Tensor) -> Expr:
+    return symbolic.equal(scale.size, 1) if scale.rank <= 1 else symbolic.ZERO
+
+
+def _suits_columns(scale: Tensor, b: Tensor) -> Expr:
+    """Whether it is one scale for all of b, or one for each column of each of its matrices."""
+    if b.rank < 2 or scale.rank not in ((1, 2) if b.rank == 2 else (b.rank,)):
+        return _is_single(scale)
+    wanted = replaced(b.shape, b.rank - 2, 1)[-scale.rank :]
+    return symbolic.any_of((_is_single(scale), symbolic.all_of(map(symbolic.equal, scale.shape, wanted))))
+
+
+def _scaled_bias(node: Node, bias: Tensor | None, scale: Tensor, comes_first: Expr) -> Tensor | None:
+    """ONNX Runtime applies a scale that its product cannot take to the finished result, bias and all."""
+    if bias is None or comes_first == 1:
+        return bias
+    require_floats(node, bias, scale)
+    return node.pointwise(lambda value, by: value * by.builder.select(comes_first, 1, by), bias, scale)
+
+
+def _as_row(bias: Tensor | None) -> Tensor | None:
+    return bias and views.reshape(bias, [bias.size])
 
 
 def float_product(
@@ -114,10 +146,18 @@ def float_product(
     b_zero: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    """An integer product, in the type of its scales."""
+    """An integer product, in the type of its scales, which are broadcast to the result."""
+    node.require_kind("f", a_scale, b_scale)
     left, right = _Operand(node, a, a_zero, -1), _Operand(node, b, b_zero, -2)
-    product = integer_products.scaled_matmul(node, left.scaled(a_scale), right.scaled(b_scale), wide_matmul)
-    return _plus(node, _without_added_axes(views.converted(product, a_scale.dtype), left, right), bias)
+    sums = _without_added_axes(integer_products.matmul(node, left.codes, right.codes, wide_matmul), left, right)
+
+    def spread(scale: Tensor) -> Tensor:
+        if left.is_vector and scale.rank == b.rank > 1:  # the result has no axis for rows
+            scale = _without_added_axes(right.spread(scale), left, right)
+        return node.broadcast_to(node.scalar(scale) if scale.size == 1 else scale, sums.shape)
+
+    product = integer_products.rescaled(node, sums, spread(a_scale), spread(b_scale))
+    return _plus(node, views.converted(product, a_scale.dtype), bias)
 
 
 @lowering("com.microsoft.DynamicQuantizeMatMul")
@@ -128,6 +168,7 @@ def dynamic_quantize_matmul(
     if a.dtype is not F32:
         node.fail(f"its first input is {a.dtype}, where float32 is needed")
     codes, a_scale, a_zero = dynamic_quantize(node, a)
+    bias = _scaled_bias(node, _as_row(bias), b_scale, _suits_columns(b_scale, b))
     return float_product(node, codes, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 

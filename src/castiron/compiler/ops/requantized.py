@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
 from castiron.compiler.kernels import mathematics, reductions, views
 from castiron.compiler.kernels.ir import Value
@@ -12,7 +13,7 @@ from castiron.compiler.ops.contrib import expect_attributes, require_bytes
 from castiron.compiler.ops.quantization import for_all, quantized
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.slicing import concat
-from castiron.compiler.ops.windows import average_pool
+from castiron.compiler.ops.windows import average_pool, window_sums
 from castiron.format.dtypes import DType
 
 
@@ -31,6 +32,16 @@ def _as_codes(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None, like: T
     return quantized(steps, None if zero is None else for_all(node, zero, x.rank), like.dtype)
 
 
+def _as_codes_rounded_last(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
+    """Some kernels add the zero point before they round, so an odd one sends a tie the other way."""
+    if zero is None:
+        return _as_codes(node, x, scale, zero, like)
+    node.require_kind("f", scale)
+    node.require_same_type(like, zero)
+    parameters = (views.converted(node.scalar(each), DType.float32) for each in (scale, zero))
+    return quantized(node.pointwise(lambda value, step, start: value / step + start, x, *parameters), None, like.dtype)
+
+
 @lowering("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
 def quantized_arithmetic(
     node: Node,
@@ -46,7 +57,7 @@ def quantized_arithmetic(
     expect_attributes(node)
     combine: Callable[[Value, Value], Value] = Value.__add__ if node.op == "QLinearAdd" else Value.__mul__
     result = node.pointwise(combine, _as_floats(node, a, a_scale, a_zero), _as_floats(node, b, b_scale, b_zero))
-    return _as_codes(node, result, scale, zero, a)
+    return _as_codes_rounded_last(node, result, scale, zero, a)
 
 
 @lowering("com.microsoft.QLinearSigmoid")
@@ -75,8 +86,15 @@ def quantized_average_pool(
     expect_attributes(node, auto_pad=str, ceil_mode=int, channels_last=int, count_include_pad=int, **lists)
     node.require_rank(x, 3)
     axes = [0, x.rank - 1, *range(1, x.rank - 1)] if node.attribute("channels_last", 0) else list(range(x.rank))
-    pooled = average_pool(node, views.transpose(_as_floats(node, x, x_scale, x_zero), axes))
-    return _as_codes(node, views.transpose(pooled, [axes.index(axis) for axis in range(x.rank)]), scale, zero, x)
+    floats = views.transpose(_as_floats(node, x, x_scale, x_zero), axes)
+    if node.attribute("count_include_pad", 0):
+        # Unlike AveragePool, it also counts what ceil_mode lets a window cover beyond the padding.
+        sums, window = window_sums(node, floats)
+        pooled = node.pointwise(lambda total: total / int(symbolic.product(window.kernel)), sums)
+    else:
+        pooled = average_pool(node, floats)
+    result = views.transpose(pooled, [axes.index(axis) for axis in range(x.rank)])
+    return _as_codes_rounded_last(node, result, scale, zero, x)
 
 
 @lowering("com.microsoft.QLinearLeakyRelu")
@@ -94,10 +112,15 @@ def quantized_softmax(
     node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor
 ) -> Tensor:
     expect_attributes(node, axis=int, opset=int)
-    takes_later_axes = node.attribute("opset") < 13
-    axis = node.axis(node.attribute("axis", 1 if takes_later_axes else -1), x.rank)
-    axes = range(axis, x.rank if takes_later_axes else axis + 1)
-    return _as_codes(node, reductions.Softmax(_as_floats(node, x, x_scale, x_zero), axes), scale, zero, x)
+    node.require_kind("f", scale)
+    node.require_same_type(x, zero)
+    axis = node.axis(node.attribute("axis", -1), x.rank)
+    axes = range(axis, x.rank if node.attribute("opset") < 13 else axis + 1)
+    probabilities = reductions.Softmax(_as_floats(node, x, x_scale, x_zero), axes)
+    # The kernel multiplies by a whole number of steps.
+    step = views.converted(node.scalar(scale), DType.float32)
+    steps = node.pointwise(lambda value, by: value * by.builder.apply("floor", 1 / by), probabilities, step)
+    return quantized(steps, for_all(node, zero, x.rank), x.dtype)
 
 
 @lowering("com.microsoft.QLinearConcat")

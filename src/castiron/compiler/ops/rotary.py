@@ -56,7 +56,7 @@ def rotated(node: Node, x: Tensor, angles: Angles, *, is_interleaved: bool) -> T
 def _rotate_by_attributes(node: Node, x: Tensor, angles: Angles) -> Tensor:
     turned = node.attribute("rotary_embedding_dim", 0) or x.shape[3]
     node.require_equal(turned, 2 * angles.cosines.shape[-1], "the width that is rotated and twice that of the tables")
-    return rotated(node, x, angles, is_interleaved=bool(node.attribute("interleaved", 0)))
+    return rotated(node, x, angles, is_interleaved=node.attribute("interleaved", 0) == 1)
 
 
 @lowering("RotaryEmbedding")

@@ -83,7 +83,8 @@ def window_over(node: Node, sizes: Sequence[Expr], kernel: Sequence[Size]) -> Wi
             padding = symbolic.maximum((count - 1) * stride + span - size, 0)
             before[axis] = (padding + (mode == "SAME_LOWER")) // 2
             after[axis] = padding - before[axis]
-        elif mode == "NOTSET" and node.attribute("ceil_mode", 0):
+        # By ONNX's formula ceil_mode makes no difference to VALID, but it does in ONNX Runtime's own operators.
+        elif node.attribute("ceil_mode", 0) and (mode == "NOTSET" or node.onnx.domain == "com.microsoft"):
             count = symbolic.ceildiv(room, stride) + 1
             count -= symbolic.at_least((count - 1) * stride, size + before[axis])  # none starts in the padding
         else:
@@ -147,12 +148,16 @@ def max_pool(node: Node, x: Tensor) -> list[Tensor]:
     return [views.converted(peak, x.dtype), indices]
 
 
+def window_sums(node: Node, x: Tensor) -> tuple[Tensor, Window]:
+    window = _pool_window(node, x)
+    return _pooled(node, x, window, "sum", lambda b, index, source: x.load(b, source), 0, x.dtype), window
+
+
 @lowering("AveragePool")
 def average_pool(node: Node, x: Tensor) -> Tensor:
     """Dilations, ceil_mode and count_include_pad together are refused where a window reaches past the padding."""
     node.require_kind("f", x)
-    window = _pool_window(node, x)
-    total = _pooled(node, x, window, "sum", lambda b, index, source: x.load(b, source), 0, x.dtype)
+    total, window = window_sums(node, x)
     counts_padding, may_overhang = node.attribute("count_include_pad", 0), node.attribute("ceil_mode", 0)
     if counts_padding and may_overhang and max(window.dilations) > 1:
         # ONNX's own test data counts such an overhang, though the definition and other engines do not.
