@@ -66,6 +66,15 @@ def test_a_shape_is_never_made_from_a_number_that_wrapped(nodes, good, bad, word
         model.run({"x": empty(*bad)})
 
 
+@pytest.mark.parametrize("factor", ["k", "m"])
+def test_a_hash_of_sizes_may_be_a_shape(factor, tmp_path):
+    graph = f"""g (uint8[0, N, M] x) => (float[?] y) <int32[1] k = {{40503}}, int32[1] p = {{1000}}> {{
+        s = Shape<start = 1>(x)  t = Cast<to=6>(s)  n, m = Split<num_outputs = 2>(t)
+        h = Mul(n, {factor})  r = Mod(h, p)  shape = Cast<to=7>(r)  y = ConstantOfShape(shape) }}"""
+    y = loaded(parse(graph), tmp_path).run({"x": empty(60001, 40503)})["y"]
+    assert y.shape == ((60001 * 40503 - 2**32) % 1000,)
+
+
 def test_shapes_in_int32_need_no_kernel(tmp_path):
     """TensorFlow's exports compute every shape so."""
     chain = " ".join(f"v{i + 1} = Mul(v{i}, one)" for i in range(60))

@@ -200,6 +200,21 @@ def test_scales_in_either_order_are_broadcast_to_the_product(b_shape, first, sec
     check(Call("DynamicQuantizeMatMul", [normal(rng, *a.shape), b, scales(rng, *first), None, *bias], CONTRIB))
 
 
+def test_one_file_takes_scales_of_any_length(tmp_path):
+    """Which scale is for the columns, and so whether it multiplies the bias, is then known only at run time."""
+    rng = np.random.default_rng(0)
+    a, b = codes(rng, np.uint8, 8, 16), codes(rng, np.int8, 16, 8) // 2
+    call = Call("MatMulIntegerToFloat", [a, b, scales(rng, 8), scales(rng, 8), None, None, normal(rng, 8)], CONTRIB)
+    model, feeds = build(call, Form.channels_last)
+    for position in (2, 3):
+        model.graph.input[position].type.tensor_type.shape.dim[0].dim_param = f"length{position}"
+    castiron.compile(model, tmp_path / "model.iron", target="host")
+    with castiron.load(tmp_path / "model.iron") as loaded:
+        for lengths in [(1, 8), (8, 1), (8, 8), (1, 1)]:
+            call.inputs[2:4] = feeds["in2"], feeds["in3"] = [scales(rng, length) for length in lengths]
+            np.testing.assert_allclose(loaded.run(feeds)["out0"], theirs(call)[0], 1e-5, 1e-5)
+
+
 def test_a_vector_times_matrices_with_scales_for_their_columns():
     rng = np.random.default_rng(0)
     inputs = [codes(rng, np.uint8, 16), codes(rng, np.int8, 2, 16, 8) // 2, scales(rng), scales(rng, 2, 1, 8)]

@@ -14,7 +14,7 @@ import numpy as np
 from castiron.compiler import symbolic
 from castiron.compiler.kernels import formats, views
 from castiron.compiler.kernels.constants import SMALL, evaluate, every_index
-from castiron.compiler.kernels.ir import Value
+from castiron.compiler.kernels.ir import Number, Value
 from castiron.compiler.kernels.tensor import Constant, Index, Pointwise, Reduction, Tensor, Trace
 from castiron.compiler.symbolic import Expr
 from castiron.format.dtypes import DType
@@ -89,6 +89,13 @@ class _Folding(Trace):
     def _assumes_nonzero(self, divisor: Expr) -> bool:
         self.assumptions[Assumption(symbolic.unequal(divisor, 0), "a size is divided by {}", divisor)] = None
         return True
+
+    def remainder(self, a: Number, b: Number, *, floored: bool = False) -> Value:
+        """The remainder of a large int32 product is a hash too, so it is left to a kernel."""
+        if self.assumptions and isinstance(a, Value) and a.dtype is DType.int32 and a.expr is not None:
+            is_large = not _has_small_factors(a.expr, 2**8) or any(len(atoms) > 1 for atoms, _ in a.expr.terms)
+            a = self.computed(a) if is_large else a
+        return super().remainder(a, b, floored=floored)
 
     def _read_anew(self, tensor: Tensor, index: Index) -> Value:
         if isinstance(tensor, _AssumedSizes) and all(i.constant is not None for i in index):
