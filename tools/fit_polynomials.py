@@ -1,6 +1,6 @@
 """Derives the constants of the kernels' math functions, and prints them as a module.
 
-python tools/fit_polynomials.py > src/castiron/compiler/kernels/mathematics/coefficients.py
+python tools/fit_polynomials.py > src/castiron/compiler/kernel_ir/mathematics/coefficients.py
 
 Each polynomial is the shortest that keeps its share of the function's relative error below a fraction of an ulp.
 Reweighted least squares (Lawson's method) brings it close to the minimax one. Its coefficients are rounded one at

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 
 import castiron.compiler.ops  # noqa: F401 (fills the table)
-from castiron.compiler.graph.functions import CUSTOM
+from castiron.compiler.frontend.functions import CUSTOM
 from castiron.compiler.ops.registry import LOWERINGS
 from tests.operators import onnx_cases
 

@@ -8,9 +8,9 @@ from castiron.floating_point import default_float_mode as _default_float_mode
 
 if _typing.TYPE_CHECKING:
     from castiron.compiler.api import compile
-    from castiron.compiler.program.builder import ExecBuilder
-    from castiron.compiler.program.module import Module
-    from castiron.compiler.program.packing import BufferLimits
+    from castiron.compiler.bytecode.builder import ExecBuilder
+    from castiron.compiler.bytecode.module import Module
+    from castiron.compiler.bytecode.packing import BufferLimits
     from castiron.compiler.targets.vulkan.custom import SpirvKernel
     from castiron.runtime.model import Model, load
     from castiron.runtime.state import State
@@ -35,10 +35,10 @@ __all__ = [
 
 # Imported on first use, so that a process which only runs models never pays for the compiler.
 _HOMES = {
-    "BufferLimits": "compiler.program.packing",
-    "ExecBuilder": "compiler.program.builder",
+    "BufferLimits": "compiler.bytecode.packing",
+    "ExecBuilder": "compiler.bytecode.builder",
     "Model": "runtime.model",
-    "Module": "compiler.program.module",
+    "Module": "compiler.bytecode.module",
     "SpirvKernel": "compiler.targets.vulkan.custom",
     "State": "runtime.state",
     "VirtualMachine": "runtime.vm",

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from castiron.compiler.targets.cpu.link import link
-from castiron.compiler.targets.cpu.llvm import compile_object
 from castiron.compiler.targets.cpu.runner import BASELINES
+from castiron.compiler.targets.llvm.link import link
+from castiron.compiler.targets.llvm.objects import compile_object
 from castiron.errors import RunError
 from castiron.format.native import Space
 from castiron.format.tables import table_of

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from castiron.compiler.targets.cpu.link import link
-from castiron.compiler.targets.cpu.llvm import compile_object
+from castiron.compiler.targets.llvm.link import link
+from castiron.compiler.targets.llvm.objects import compile_object
 from castiron.errors import CompileError
 from castiron.format.levels import LEVELS
 from castiron.runtime.cpu import system

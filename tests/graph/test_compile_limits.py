@@ -12,7 +12,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import castiron
-from castiron.compiler.graph.files import MAX_NESTING
+from castiron.compiler.frontend.files import MAX_NESTING
 from graph.field_cases import data, parse
 from graph.running import assert_same, loaded
 

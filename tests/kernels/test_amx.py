@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import castiron
-from castiron.compiler.targets.cpu import backend
-from castiron.compiler.targets.cpu.llvm import compile_object
+from castiron.compiler.targets.llvm.objects import compile_object
 from castiron.format.levels import LEVELS, Level
 from castiron.runtime.cpu.features import missing_features
 from kernels.emulated_amx import emulated
@@ -25,7 +24,9 @@ def amx(request, monkeypatch):
     host = next(level for level in LEVELS.values() if level.is_proven and not missing_features(level.features))
     monkeypatch.setitem(LEVELS, AMX, dataclasses.replace(host, name=AMX))
     monkeypatch.setattr(Level, "has_tiles", property(lambda level: level.name.startswith(AMX)))
-    monkeypatch.setattr(backend, "_object_of", lambda text, level: compile_object(emulated(text), level))
+    monkeypatch.setattr(
+        "castiron.compiler.targets.cpu.target._object_of", lambda text, level: compile_object(emulated(text), level)
+    )
 
 
 @pytest.mark.parametrize(

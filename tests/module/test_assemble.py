@@ -7,9 +7,9 @@ import pytest
 
 import castiron
 from castiron.compiler import symbolic
-from castiron.compiler.program import plan
-from castiron.compiler.program.assemble import assemble
-from castiron.compiler.program.plan import Block, Call, Slot
+from castiron.compiler.bytecode.assemble import assemble
+from castiron.compiler.host import plan
+from castiron.compiler.host.plan import Block, Call, Slot
 from castiron.compiler.symbolic import expr, symbol
 from castiron.format.dtypes import DType
 

@@ -14,7 +14,7 @@ from promises import promises, schema
 from replay import replay_model, replay_program
 
 import castiron
-from castiron.compiler.program import selection
+from castiron.compiler.bytecode import selection
 from castiron.format import archive, schema_generated, signatures, versions
 from castiron.format.container import HEADER, open_container
 from castiron.format.integrity import find_damage

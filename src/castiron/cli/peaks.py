@@ -25,8 +25,8 @@ class Peaks(NamedTuple):
 def measure_peaks(level: Level, threads: int) -> Peaks | None:
     """None in an installation without the compiler."""
     try:
-        from castiron.compiler.targets.cpu.link import link
-        from castiron.compiler.targets.cpu.llvm import compile_object
+        from castiron.compiler.targets.llvm.link import link
+        from castiron.compiler.targets.llvm.objects import compile_object
     except ModuleNotFoundError:
         return None
     tasks, vector_bytes = threads * _TASKS_PER_THREAD, 4 * level.lanes

@@ -12,7 +12,7 @@ from castiron.runtime.weights.constants import Constants
 
 
 class Work(NamedTuple):
-    """Of one command, as compiler/program/work.py counts it."""
+    """Of one command, as compiler/schedule/cost_estimates.py counts it."""
 
     operations: int
     bytes: int

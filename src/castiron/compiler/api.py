@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Final, Literal
 
 from castiron.compiler.driver import Settings, compile_models
-from castiron.compiler.graph.read import DATA_FILES, NAMED_DATA_FILES, Source, read_model
+from castiron.compiler.frontend.read import DATA_FILES, NAMED_DATA_FILES, Source, read_model
 from castiron.compiler.graph.signature import Dimension, check_options
 from castiron.compiler.ops.registry import Lowering
 from castiron.compiler.output_files import OutputFiles

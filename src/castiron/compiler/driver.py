@@ -7,18 +7,18 @@ from typing import Final
 
 import onnx_ir as ir
 
+from castiron.compiler.bytecode.assemble import assemble
+from castiron.compiler.bytecode.module import Module
+from castiron.compiler.frontend.growing_state import GrowingWalker
 from castiron.compiler.graph.scope import Scope
 from castiron.compiler.graph.signature import Dimension, Dimensions, input_port
+from castiron.compiler.host.plan import Export, SizeFunction, Slot
 from castiron.compiler.ops.registry import Lowering
-from castiron.compiler.program.assemble import assemble
-from castiron.compiler.program.commands import THREADS, Blobs
-from castiron.compiler.program.growth import GrowingWalker
-from castiron.compiler.program.lists import Schedule
-from castiron.compiler.program.module import Module
-from castiron.compiler.program.plan import Export, SizeFunction, Slot
+from castiron.compiler.schedule.commands import THREADS, Blobs
+from castiron.compiler.schedule.runs import Schedule
 from castiron.compiler.symbolic import INT64_MAX
-from castiron.compiler.targets.cpu import backend as cpu
-from castiron.compiler.targets.vulkan import backend as vulkan
+from castiron.compiler.targets.cpu import target as cpu
+from castiron.compiler.targets.vulkan import target as vulkan
 from castiron.format import spirv
 from castiron.format.levels import Level
 

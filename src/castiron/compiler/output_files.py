@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Final
 
-from castiron.compiler.graph import files
-from castiron.compiler.program.module import Module
+from castiron.compiler.bytecode.module import Module
+from castiron.compiler.frontend import files
 from castiron.errors import CompileError
 from castiron.filesystem.permissions import readers_of
 from castiron.filesystem.writing import check_destination, explaining_failure, find_same_file, write_atomically

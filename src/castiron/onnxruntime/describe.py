@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from castiron.compiler.graph import files, read
+from castiron.compiler.frontend import files, read
 from castiron.compiler.graph.node import dtype_of
 from castiron.compiler.graph.signature import containers_of
 from castiron.errors import CompileError

@@ -1,1 +1,1 @@
-"""ONNX in: reading, rewriting and the walk that lowers a graph to tensors."""
+"""The graph as a lowering sees it: its node, its scope, and branches and loops."""

@@ -7,10 +7,10 @@ from typing import Final, TypeAlias
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
 from castiron.compiler.graph.scope import Container, Item, Scope, Sizes
+from castiron.compiler.host import plan
+from castiron.compiler.host.plan import Block, Slot
 from castiron.compiler.kernels import constants, folding, views
 from castiron.compiler.kernels.tensor import Tensor
-from castiron.compiler.program import plan
-from castiron.compiler.program.plan import Block, Slot
 from castiron.compiler.symbolic import Expr, Size, Symbol, expr
 from castiron.errors import CompileError
 from castiron.format.dtypes import DType

@@ -9,10 +9,12 @@ import onnx_ir as ir
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.scope import Item, Scope
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernel_ir.operations import Array
 from castiron.compiler.kernels import constants, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.semantics import Array
-from castiron.compiler.kernels.tensor import Constant, Index, Kernel, Pointwise, Shape, Tensor
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index, Shape
+from castiron.compiler.kernels.tensor import Constant, Pointwise, Tensor
 from castiron.compiler.symbolic import Expr, Size, expr
 from castiron.errors import CompileError
 from castiron.format.dtypes import DType
@@ -202,7 +204,7 @@ class Node:
         """`function` of the tensors' elements, after broadcasting. The type is the first tensor's, unless given."""
         shape = self.broadcast_shape(*(x.shape for x in tensors))
 
-        def element(b: Kernel, index: Index) -> Value:
+        def element(b: KernelBuilder, index: Index) -> Value:
             return function(*(x.load(b, views.broadcast_index(index, shape, x.shape)) for x in tensors))
 
         return Pointwise(dtype or tensors[0].dtype, shape, element)

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any, Final, TypeAlias
 
 from castiron.compiler import symbolic
+from castiron.compiler.host import plan
+from castiron.compiler.host.plan import Block, Slot
+from castiron.compiler.kernel_ir.arithmetic import integer_range
 from castiron.compiler.kernels import constants, folding, views
-from castiron.compiler.kernels.arithmetic import integer_range
-from castiron.compiler.kernels.tensor import External, Pointwise, Tensor, next_serial
-from castiron.compiler.program import plan
-from castiron.compiler.program.plan import Block, Slot
+from castiron.compiler.kernels.fusion import next_serial
+from castiron.compiler.kernels.tensor import External, Pointwise, Tensor
 from castiron.compiler.symbolic import INT64_MAX, INT64_MIN, ZERO, Expr, Size, Symbol
 from castiron.format.dtypes import DType
 from castiron.format.signatures import BUILTIN_PREFIX

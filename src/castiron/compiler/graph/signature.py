@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from castiron.compiler.graph.node import constant_from, dtype_of
 from castiron.compiler.graph.scope import Container, Item, Scope
+from castiron.compiler.host.plan import Blob, Port, Slot
 from castiron.compiler.kernels.tensor import Tensor
-from castiron.compiler.program.plan import Blob, Port, Slot
 from castiron.compiler.symbolic import INT64_MAX, Expr, expr
 from castiron.errors import CompileError
 

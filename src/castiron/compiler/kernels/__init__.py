@@ -1,1 +1,1 @@
-"""The kernel IR, the tensors that are built on it, and their fusion into stages."""
+"""What kernels compute: tensors as functions from an index to a value, which fuse by calling each other."""

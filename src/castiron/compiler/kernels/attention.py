@@ -3,11 +3,15 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Final, TypeVar
 
-from castiron.compiler.kernels import formats, views
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value, walk, without_dead_code
+from castiron.compiler.kernels import views
 from castiron.compiler.kernels.contraction import Contraction
-from castiron.compiler.kernels.ir import Value, walk, without_dead_code
+from castiron.compiler.kernels.fusion import KernelBuilder, Read
+from castiron.compiler.kernels.indexing import Index, any_index
 from castiron.compiler.kernels.reductions import Softmax
-from castiron.compiler.kernels.tensor import Index, Kernel, Pointwise, Read, Tensor, Trace, any_index
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
+from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.symbolic import Expr, Symbol
 from castiron.format.dtypes import DType
 
@@ -31,7 +35,7 @@ class Attention(Tensor):
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        score: Callable[[Kernel, Index, Value], Value],
+        score: Callable[[KernelBuilder, Index, Value], Value],
         *,
         is_guarded: bool,
     ) -> None:
@@ -108,7 +112,7 @@ def _assemble(
         *batch, column = at((*dot_index[: len(dots.batch)], dot_index[-1]), (*index[:-1], index[-2]))
         return (*batch, index[-1], column)
 
-    def score(b: Kernel, index: Index, dot: Value) -> Value:
+    def score(b: KernelBuilder, index: Index, dot: Value) -> Value:
         with b.given({dots: dot}, through=chain):
             return logits.load(b, at(logit_index, index))
 

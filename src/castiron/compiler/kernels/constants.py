@@ -8,10 +8,12 @@ from typing import Final
 import numpy as np
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels import formats
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.semantics import Array, compute
-from castiron.compiler.kernels.tensor import Constant, Index, Kernel, Pointwise, Reduction, Tensor, ancestry
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernel_ir.operations import Array, compute
+from castiron.compiler.kernels.fusion import KernelBuilder, ancestry
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Constant, Pointwise, Reduction, Tensor
 from castiron.compiler.symbolic import Symbol
 
 SMALL: Final = 128
@@ -69,10 +71,10 @@ def _as_strided(tensor: Pointwise, arrays: Mapping[Tensor, Array]) -> Array | No
     return np.lib.stride_tricks.as_strided(raw, tensor.static_shape, strides, writeable=False).view(source.dtype)
 
 
-class _Straight(Kernel):
+class _Straight(KernelBuilder):
     """Straight-line code in which a read is one instruction."""
 
-    def computes(self, tensor: Pointwise) -> bool:
+    def computes(self, tensor: Tensor) -> bool:
         return False
 
     def branches_on(self, condition: Value) -> bool:

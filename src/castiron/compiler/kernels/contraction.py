@@ -2,9 +2,12 @@
 
 from typing import Final
 
-from castiron.compiler.kernels import formats, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Read, Reduction, Shape, Tensor, any_index
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
+from castiron.compiler.kernels.fusion import KernelBuilder, Read
+from castiron.compiler.kernels.indexing import Index, Shape, any_index
+from castiron.compiler.kernels.tensor import Reduction, Tensor
 from castiron.format.dtypes import DType
 
 _FEW_COLUMNS: Final = 4
@@ -45,7 +48,7 @@ def contract(lhs: Tensor, rhs: Tensor, batch_rank: int = 0, *, grouped: bool = F
     if has_weights:
         rhs = views.copy(rhs, (rhs.rank - 1, *range(rhs.rank - 1)) if is_narrow else None)
 
-    def term(b: Kernel, index: Index, position: Index) -> Value:
+    def term(b: KernelBuilder, index: Index, position: Index) -> Value:
         return lhs.load(b, (*index[:-1], *position)) * rhs.load(b, (*index[:batch_rank], *position, index[-1]))
 
     result = Reduction(lhs.dtype, (*lhs.shape[: lhs.rank - len(depth)], columns), depth, "sum", term)

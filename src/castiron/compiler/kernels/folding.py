@@ -12,10 +12,13 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels import formats, views
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
 from castiron.compiler.kernels.constants import SMALL, evaluate, every_index
-from castiron.compiler.kernels.ir import Number, Value
-from castiron.compiler.kernels.tensor import Constant, Index, Pointwise, Reduction, Tensor, Trace
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Constant, Pointwise, Reduction, Tensor
+from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.symbolic import Expr
 from castiron.format.dtypes import DType
 

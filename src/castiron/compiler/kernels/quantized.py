@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from typing import Final
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels import formats, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Element, Index, Kernel, Pointwise, Shape, Tensor, Trace, any_index
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
+from castiron.compiler.kernels.fusion import Element, KernelBuilder
+from castiron.compiler.kernels.indexing import Index, Shape, any_index
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
+from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.symbolic import Symbol
 from castiron.format.dtypes import DType
 
@@ -44,7 +48,7 @@ class Codes:
             return Codes(values, views.filled(DType.int32, [1] * values.rank, 0))
         return Codes(values, views.converted(zero, DType.int32))
 
-    def load(self, b: Kernel, index: Index) -> Value:
+    def load(self, b: KernelBuilder, index: Index) -> Value:
         return b.convert(self.values.load(b, index), DType.int32) - self.zero.load(b, index)
 
     def centred(self) -> Tensor:

@@ -3,25 +3,27 @@
 from collections.abc import Callable, Collection
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels import mathematics
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Combiner, Index, Kernel, Pointwise, Reduction, Tensor
+from castiron.compiler.kernel_ir import mathematics
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Combiner, Pointwise, Reduction, Tensor
 
 
 def reduce(
-    x: Tensor, axes: Collection[int], combiner: Combiner, term: Callable[[Kernel, Index], Value] | None = None
+    x: Tensor, axes: Collection[int], combiner: Combiner, term: Callable[[KernelBuilder, Index], Value] | None = None
 ) -> Tensor:
     """Of x's elements, or of `term` at each of its indices, in x's compute type. The axes stay, with size 1."""
     reduced = [axis for axis in x.order if axis in axes]
 
-    def at(b: Kernel, index: Index, position: Index) -> Value:
+    def at(b: KernelBuilder, index: Index, position: Index) -> Value:
         return (term or x.load)(b, tuple(position[reduced.index(a)] if a in axes else i for a, i in enumerate(index)))
 
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     return Reduction(x.dtype, shape, [x.shape[axis] for axis in reduced], combiner, at)
 
 
-def mean(x: Tensor, axes: Collection[int], term: Callable[[Kernel, Index], Value] | None = None) -> Tensor:
+def mean(x: Tensor, axes: Collection[int], term: Callable[[KernelBuilder, Index], Value] | None = None) -> Tensor:
     total, count = reduce(x, axes, "sum", term), symbolic.product(x.shape[axis] for axis in axes)
     return Pointwise(total.dtype, total.shape, lambda b, i: total.load(b, i) / b.convert(b.integer(count), total.dtype))
 

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels import formats
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Pointwise, Tensor, flatten, unflatten
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index, flatten, unflatten
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.symbolic import Expr, Size, expr
 from castiron.format.dtypes import DType
 
@@ -27,7 +29,7 @@ def vector(values: Sequence[Size], dtype: DType = DType.int64, shape: Sequence[i
     """A small tensor of sizes or conditions."""
     dimensions = [len(values)] if shape is None else shape
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         position, result = flatten(index, dimensions), symbolic.ZERO
         for candidate, value in enumerate(values):
             result = symbolic.select(symbolic.equal(position, candidate), value, result) if candidate else expr(value)
@@ -93,10 +95,10 @@ def pad(
 ) -> Tensor:
     """A tensor to fill with has rank 0 and x's type."""
 
-    def outside(b: Kernel) -> Value:
+    def outside(b: KernelBuilder) -> Value:
         return fill.load(b, ()) if isinstance(fill, Tensor) else b.constant(fill, formats.compute_type(x.dtype))
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         source = [i - low for i, low in zip(index, before, strict=True)]
         inside = symbolic.all_of(map(symbolic.within, source, x.shape))
         return b.choose(inside, lambda: x.load(b, source), lambda: outside(b))

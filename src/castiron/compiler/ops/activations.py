@@ -7,8 +7,8 @@ from typing import Final
 import numpy as np
 
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import mathematics
-from castiron.compiler.kernels.ir import Number, Value
+from castiron.compiler.kernel_ir import mathematics
+from castiron.compiler.kernel_ir.ir import Number, Value
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.ops.elementwise import in_floats
 from castiron.compiler.ops.registry import lowering

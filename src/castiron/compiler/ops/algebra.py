@@ -7,9 +7,13 @@ from dataclasses import dataclass
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, reductions, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Output, Phase, Pointwise, Procedure, Reduction, Tensor
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import reductions, views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.procedure import Output, Phase, Procedure
+from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
 from castiron.compiler.ops.matmul import wide_matmul
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import Expr
@@ -133,10 +137,10 @@ def grouped_matmul(node: Node, x: Tensor, weights: Tensor, choices: Tensor, bias
         order=(0, 1),
     )
 
-    def group(b: Kernel, index: Index) -> Expr:
+    def group(b: KernelBuilder, index: Index) -> Expr:
         return b.index(checked.load(b, index[:2]), below=groups)
 
-    def term(b: Kernel, index: Index, k: Index) -> Value:
+    def term(b: KernelBuilder, index: Index, k: Index) -> Value:
         return x.load(b, (index[0], *k)) * matrices.load(b, (group(b, index), *k, index[2]))
 
     total = Reduction(x.dtype, (*choices.shape, columns), [depth], "sum", term)
@@ -154,7 +158,7 @@ def determinant(node: Node, x: Tensor) -> Tensor:
     size, dtype = x.shape[-1], formats.compute_type(x.dtype)
     work, result = Output(dtype, x.shape), Output(x.dtype, x.shape[:-2])
 
-    def eliminate(b: Kernel, matrix: Index) -> None:
+    def eliminate(b: KernelBuilder, matrix: Index) -> None:
         def at(row: Expr, column: Expr) -> Value:
             return work.load(b, (*matrix, row, column))
 

@@ -7,10 +7,13 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, mathematics, reductions, views
-from castiron.compiler.kernels.ir import Value
+from castiron.compiler.kernel_ir import formats, mathematics
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import reductions, views
+from castiron.compiler.kernels.fusion import Element, KernelBuilder
+from castiron.compiler.kernels.indexing import Index, Shape
 from castiron.compiler.kernels.quantized import without_constant_axes
-from castiron.compiler.kernels.tensor import Element, Index, Kernel, Pointwise, Shape, Tensor
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops.contrib import positive
 from castiron.compiler.ops.matmul import wide_matmul
 from castiron.compiler.ops.registry import lowering
@@ -50,14 +53,14 @@ def after_past(node: Node, past: Tensor | None, new: Tensor) -> Tensor:
     length = past.shape[2]
     node.require_shape(past, replaced(new.shape, 2, length), "the past")
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         fresh = replaced(index, 2, index[2] - length)
         return b.choose(symbolic.less(index[2], length), lambda: past.load(b, index), lambda: new.load(b, fresh))
 
     return Pointwise(new.dtype, replaced(new.shape, 2, length + new.shape[2]), element)
 
 
-def read_position(b: Kernel, x: Tensor, index: Index) -> Expr:
+def read_position(b: KernelBuilder, x: Tensor, index: Index) -> Expr:
     """An element as a position to compare others with. Whatever the data, sums of a few cannot overflow."""
     value = b.convert(x.load(b, index), DType.int64)
     return b.index(b.minimum(b.maximum(value, -_BEYOND_ANY_LENGTH), _BEYOND_ANY_LENGTH))
@@ -68,10 +71,10 @@ class Bias:
     """What is added to the scores, and which of them count. Each is a function of (batch, head, query, key)."""
 
     terms: list[Element] = field(default_factory=list)
-    conditions: list[Callable[[Kernel, Index], Value | Expr]] = field(default_factory=list)
+    conditions: list[Callable[[KernelBuilder, Index], Value | Expr]] = field(default_factory=list)
     may_hide_all: bool = False  # whether a query may be left without a key, and must then give zeros
 
-    def within(self, first: Callable[[Kernel, Index], Expr], before: int | None, after: int | None) -> None:
+    def within(self, first: Callable[[KernelBuilder, Index], Expr], before: int | None, after: int | None) -> None:
         """Lets a query see only the keys so far from its own position. `first` gives that of the first query."""
         if before is not None:
             reach = min(before, _BEYOND_ANY_LENGTH)
@@ -80,7 +83,7 @@ class Bias:
             lead = min(after, _BEYOND_ANY_LENGTH)
             self.conditions.append(lambda b, i: symbolic.at_least(first(b, i) + i[2] + lead, i[3]))
 
-    def applied(self, b: Kernel, index: Index, score: Value) -> Value:
+    def applied(self, b: KernelBuilder, index: Index, score: Value) -> Value:
         for term in self.terms:
             score += b.convert(term(b, index), score.dtype)
         for condition in self.conditions:
@@ -106,7 +109,7 @@ class Scores:
         keys = self._for_each_head(shaped(node, keys, (batch, *keys.shape[1:3], width), "the keys"))
         dots = wide_matmul(node, queries, views.transpose(keys, (0, 1, 3, 2)))
 
-        def scaled(b: Kernel, index: Index) -> Value:
+        def scaled(b: KernelBuilder, index: Index) -> Value:
             root = mathematics.sqrt(b.convert(b.integer(width), dots.dtype))
             return dots.load(b, index) * (1 / root if scale is None else scale)
 
@@ -162,7 +165,7 @@ def _add_mask(node: Node, bias: Bias, mask: Tensor, shape: Shape) -> None:
     step = symbolic.unequal(length, 1) if node.opset < 24 and length != keys else symbolic.ONE
     dtype = DType.bool if mask.dtype is DType.bool else formats.compute_type(mask.dtype)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         at = replaced(index, 3, index[3] * step)
         return b.choose(symbolic.less(at[3], length), lambda: full.load(b, at), lambda: b.constant(0, dtype))
 
@@ -215,7 +218,7 @@ def attention(
         node.require_shape(lengths, scores.shape[:1], "nonpad_kv_seqlen")
         bias.conditions.append(lambda b, index: symbolic.less(index[3], read_position(b, lengths, index[:1])))
 
-    def first_position(b: Kernel, index: Index) -> Expr:
+    def first_position(b: KernelBuilder, index: Index) -> Expr:
         if lengths is not None:
             return read_position(b, lengths, index[:1]) - scores.shape[2]
         return symbolic.ZERO if past_keys is None else past_keys.shape[2]

@@ -4,8 +4,8 @@ import math
 from typing import Final
 
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats
-from castiron.compiler.kernels.ir import Value
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.format.dtypes import DType

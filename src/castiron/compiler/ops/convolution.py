@@ -4,14 +4,16 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
+from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels import views
 from castiron.compiler.kernels.contraction import contract
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.stages import long_axes
-from castiron.compiler.kernels.tensor import Index, Kernel, Pointwise, Reduction, Tensor, unflatten
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index, unflatten
+from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
 from castiron.compiler.ops import integer_products
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.windows import Window, window_of
+from castiron.compiler.schedule.stages import long_axes
 from castiron.compiler.symbolic import Expr
 
 _FEW_FILTERS: Final = 8  # for each channel; a product would leave most of its lanes idle
@@ -55,14 +57,14 @@ def convolve(node: Node, x: Tensor, weights: Tensor, padding: Tensor | None = No
     if is_depthwise:  # one lane for each channel
         taps = views.copy(weights, (1, *range(2, x.rank), 0))
 
-        def term(b: Kernel, index: Index, offset: Index) -> Value:
+        def term(b: KernelBuilder, index: Index, offset: Index) -> Value:
             return source.load(b, (*index[:2], *tap(index[2:], offset))) * taps.load(b, (index[1], 0, *offset))
 
         return Reduction(x.dtype, shape, kernel, "sum", term)
     if groups > 1 and x.dtype.kind == "f" and channels == per_group and channels.constant in _TINY_GROUPS:
         members = views.copy(weights, (*range(1, x.rank), 0))
 
-        def grouped_term(b: Kernel, index: Index, position: Index) -> Value:
+        def grouped_term(b: KernelBuilder, index: Index, position: Index) -> Value:
             channel = index[1] // channels * channels + position[0]
             value = source.load(b, (index[0], channel, *tap(index[2:], position[1:])))
             return value * members.load(b, (index[1], *position))

@@ -7,14 +7,15 @@ import numpy as np
 import onnx_ir as ir
 
 from castiron.compiler import symbolic
-from castiron.compiler.graph import flow, functions
-from castiron.compiler.graph.convert import UndecodedText, attribute_text
+from castiron.compiler.frontend import functions
+from castiron.compiler.frontend.convert import UndecodedText, attribute_text
+from castiron.compiler.graph import flow
 from castiron.compiler.graph.node import NOT_COMPUTED, Node, dtype_of, qualified_name
 from castiron.compiler.graph.scope import Item
 from castiron.compiler.graph.signature import containers_of, declared_shape
+from castiron.compiler.host import plan
+from castiron.compiler.host.plan import Slot
 from castiron.compiler.ops.registry import lowering
-from castiron.compiler.program import plan
-from castiron.compiler.program.plan import Slot
 from castiron.format.signatures import BUILTIN_PREFIX
 
 

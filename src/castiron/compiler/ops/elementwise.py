@@ -6,9 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Final
 
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import mathematics, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Pointwise, Reduction, Tensor
+from castiron.compiler.kernel_ir import mathematics
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.format.dtypes import DType
 
@@ -117,7 +120,7 @@ def logarithm(x: Tensor) -> Tensor:
     ones = sum_of(lambda term: term.builder.convert(term.eq(1), term.dtype))
     others = sum_of(lambda term: term.builder.select(term.eq(1), 0, term))
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         count, rest = ones.load(b, index), others.load(b, index)
         return b.select(count > 0, mathematics.log1p(count - 1 + rest), mathematics.log(rest))
 

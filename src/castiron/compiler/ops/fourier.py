@@ -5,10 +5,14 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, mathematics, views
+from castiron.compiler.kernel_ir import formats, mathematics
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
 from castiron.compiler.kernels.contraction import contract
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Output, Phase, Pointwise, Procedure, Tensor
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.procedure import Output, Phase, Procedure
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.sampling import as_float
 from castiron.compiler.ops.scans import Lines
@@ -23,7 +27,7 @@ _TINY: Final = 2.0**-40
 Complex = tuple[Value, Value]
 
 
-def _root(b: Kernel, steps: Expr, period: Expr) -> Complex:
+def _root(b: KernelBuilder, steps: Expr, period: Expr) -> Complex:
     """exp(-2 pi i steps / period), which is exact at every quarter turn."""
     quarters = (8 * steps + period) // (2 * period)
     angle = as_float(b, 4 * steps - quarters * period, F64) / as_float(b, period, F64) * (math.pi / 2)
@@ -44,11 +48,11 @@ def _conjugate(number: Complex) -> Complex:
     return number[0], 0 - number[1]
 
 
-def _part(b: Kernel, number: Complex, part: Expr) -> Value:
+def _part(b: KernelBuilder, number: Complex, part: Expr) -> Value:
     return b.select(symbolic.equal(part, 0), *number)
 
 
-def _load(b: Kernel, planes: Tensor, *index: Size) -> Complex:
+def _load(b: KernelBuilder, planes: Tensor, *index: Size) -> Complex:
     """From a tensor that has the real and imaginary parts on its last axis but one."""
     return planes.load(b, (*index[:-1], 0, index[-1])), planes.load(b, (*index[:-1], 1, index[-1]))
 
@@ -75,7 +79,7 @@ def _radix_two(signal: Tensor, stages: Expr, roots: Tensor) -> Tensor:
     rows, _, length = signal.shape
     work, half = Output(F64, (rows, 2, 2, length)), length // 2
 
-    def transform(b: Kernel, row: Index) -> None:
+    def transform(b: KernelBuilder, row: Index) -> None:
         span, stride = b.variable(b.integer(1)), b.variable(b.integer(half))
         with b.loop(stages) as stage:
             done, step = b.index(span.get(), below=length), b.index(stride.get(), below=length)
@@ -107,7 +111,7 @@ def _fast_transform(signal: Tensor) -> Tensor:
         return _radix_two(signal, stages, roots)
     chirp = Pointwise(F64, (2, n), lambda b, i: _part(b, _root(b, i[1] * i[1] * (1 - is_power), 2 * n), i[0]), (0, 1))
 
-    def chirped(b: Kernel, index: Index) -> Value:
+    def chirped(b: KernelBuilder, index: Index) -> Value:
         row, part, i = index
 
         def product() -> Value:
@@ -115,13 +119,13 @@ def _fast_transform(signal: Tensor) -> Tensor:
 
         return b.choose(symbolic.less(i, n), product, lambda: b.constant(0, F64))
 
-    def wrapped(b: Kernel, index: Index) -> Value:
+    def wrapped(b: KernelBuilder, index: Index) -> Value:
         i = symbolic.minimum(index[2], length - index[2])
         return b.choose(
             symbolic.less(i, n), lambda: _part(b, _conjugate(_load(b, chirp, i)), index[1]), lambda: b.constant(0, F64)
         )
 
-    def filtered(b: Kernel, index: Index) -> Value:  # conjugated, so that a forward transform undoes the first
+    def filtered(b: KernelBuilder, index: Index) -> Value:  # conjugated, so that a forward transform undoes the first
         return _part(
             b, _conjugate(_times(_load(b, spectrum, index[0], index[2]), _load(b, response, 0, index[2]))), index[1]
         )
@@ -130,7 +134,7 @@ def _fast_transform(signal: Tensor) -> Tensor:
     response = _radix_two(Pointwise(F64, (1 - is_power, 2, length), wrapped), stages, roots)
     convolved = _radix_two(Pointwise(F64, (rows * (1 - is_power), 2, length), filtered), stages, roots)
 
-    def result(b: Kernel, index: Index) -> Value:
+    def result(b: KernelBuilder, index: Index) -> Value:
         def unchirped() -> Value:
             number = _times(_conjugate(_load(b, convolved, index[0], index[2])), _load(b, chirp, index[2]))
             return _part(b, number, index[1]) / as_float(b, length, F64)
@@ -149,13 +153,13 @@ def _transform(node: Node, signal: Tensor, bins: Expr, parts: int, *, inverse: b
     node.require(symbolic.within(given - 1, 2), "the last axis has the size {}, where 1 or 2 is needed", given)
     dtype, sign, shape = formats.compute_type(signal.dtype), -1 if inverse else 1, (*rows, bins, expr(parts))
 
-    def scaled(b: Kernel, value: Value) -> Value:
+    def scaled(b: KernelBuilder, value: Value) -> Value:
         return b.convert(value / as_float(b, n, F64) if inverse else value, dtype)
 
     if n.constant is not None and (n * given * bins * parts).high <= _LARGEST_MATRIX:
         roots = _roots(n, n)
 
-        def entry(b: Kernel, index: Index) -> Value:
+        def entry(b: KernelBuilder, index: Index) -> Value:
             real, imaginary = _load(b, roots, index[0] * (index[2] // parts) % n)
             turned = b.select(symbolic.equal(index[1], 0), imaginary, 0 - imaginary) * sign + 0
             return scaled(b, b.select(symbolic.equal(index[1], index[2] % parts), real, turned))
@@ -165,10 +169,10 @@ def _transform(node: Node, signal: Tensor, bins: Expr, parts: int, *, inverse: b
 
     flat = views.reshape(signal, (symbolic.product(rows), n, given))
 
-    def conjugated(b: Kernel, value: Value, part: Expr) -> Value:
+    def conjugated(b: KernelBuilder, value: Value, part: Expr) -> Value:
         return b.select(symbolic.equal(part, 1), 0 - value, value) if inverse else value
 
-    def plane(b: Kernel, index: Index) -> Value:
+    def plane(b: KernelBuilder, index: Index) -> Value:
         row, part, i = index
         value = b.choose(symbolic.less(part, given), lambda: flat.load(b, (row, i, part)), lambda: b.constant(0, dtype))
         return conjugated(b, b.convert(value, F64), part)
@@ -196,7 +200,7 @@ def fourier_transform(node: Node, x: Tensor, length: Tensor | None = None, axis:
     is_mirrored, source = inverse and is_half, views.reshape(x, (*lines.sizes, x.shape[-1]))
     n = node.size((2 * given - 2 if is_mirrored else given) if length is None else node.integer(length), "dft_length")
 
-    def sample(b: Kernel, index: Index) -> Value:
+    def sample(b: KernelBuilder, index: Index) -> Value:
         i, zero = (
             symbolic.minimum(index[2], n - index[2]) if is_mirrored else index[2],
             b.constant(0, formats.compute_type(x.dtype)),
@@ -236,7 +240,7 @@ def short_time_transform(
         node.require_shape(window, [n], "window")
     count = node.size((x.shape[1] - n) // hop + 1, "the number of frames")
 
-    def sample(b: Kernel, index: Index) -> Value:
+    def sample(b: KernelBuilder, index: Index) -> Value:
         value = x.load(b, (index[0], index[1] * hop + index[2], index[3]))
         return value if window is None else value * window.load(b, index[2:3])
 
@@ -254,7 +258,7 @@ def _off_the_branch_cut(spectrum: Tensor, is_exact: Expr) -> Tensor:
     other engines hardly ever give an exact 0 unless the frame's length is a power of two.
     """
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         real, imaginary = (spectrum.load(b, (*index[:-1], part)) for part in (0, 1))
         is_real = imaginary.eq(0) & b.condition(1 - is_exact)
         first = abs(spectrum.load(b, (*index[:-2], 0, 0)))
@@ -275,7 +279,7 @@ def cosine_window(node: Node, size: Tensor) -> Tensor:
         node.op
     ]
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         total = b.constant(mean, F64)
         for multiple, amplitude in enumerate(harmonics, start=1):
             total += _root(b, multiple * index[0], period)[0] * amplitude
@@ -291,7 +295,7 @@ def mel_weights(node: Node, bands: Tensor, length: Tensor, rate: Tensor, lowest:
     limits, samples = [node.scalar(lowest), node.scalar(highest)], node.scalar(rate)
     dtype = node.dtype("output_datatype", DType.float32)
 
-    def edge(b: Kernel, index: Index) -> Value:
+    def edge(b: KernelBuilder, index: Index) -> Value:
         """The bin of one of the frequencies that are spaced evenly on the mel scale."""
         low, high = (mathematics.log1p(b.convert(limit.load(b, ()), F64) / 700) for limit in limits)
         hertz = 700 * mathematics.expm1(low + (high - low) * as_float(b, index[0], F64) / as_float(b, count + 2, F64))
@@ -299,7 +303,7 @@ def mel_weights(node: Node, bands: Tensor, length: Tensor, rate: Tensor, lowest:
 
     edges = Pointwise(F64, [count + 2], edge)
 
-    def triangle(b: Kernel, index: Index) -> Value:
+    def triangle(b: KernelBuilder, index: Index) -> Value:
         at, (left, centre, right) = as_float(b, index[0], F64), (edges.load(b, [index[1] + i]) for i in range(3))
         slope = b.select(at < centre, (at - left) / (centre - left), (right - at) / (right - centre))
         return formats.cast(b, b.select(at.eq(centre), 1, b.select((at > left) & (at < right), slope, 0)), dtype)

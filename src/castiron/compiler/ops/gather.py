@@ -4,16 +4,18 @@ from collections.abc import Callable, Sequence
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels.arithmetic import INDEX
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Pointwise, Tensor
+from castiron.compiler.kernel_ir.arithmetic import INDEX
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops.axes import declared_rank, require_same_shape
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.slicing import replaced
 from castiron.compiler.symbolic import Expr, Size
 
 
-def _reader(node: Node, indices: Tensor, sizes: Sequence[Expr]) -> Callable[[Kernel, Sequence[Size], int], Expr]:
+def _reader(node: Node, indices: Tensor, sizes: Sequence[Expr]) -> Callable[[KernelBuilder, Sequence[Size], int], Expr]:
     """Reads an index into one of `sizes`. Constant ones are checked beforehand, so that the result can be folded."""
     node.require_kind("iu", indices)
     known, fault = node.constant(indices), node.fault("an index is out of range")
@@ -24,7 +26,7 @@ def _reader(node: Node, indices: Tensor, sizes: Sequence[Expr]) -> Callable[[Ker
                 node.require(inside, "the index {} is out of range for the size {}", extreme, size)
     may_be_negative = known is None or bool((known < 0).any())
 
-    def read(b: Kernel, index: Sequence[Size], which: int) -> Expr:
+    def read(b: KernelBuilder, index: Sequence[Size], which: int) -> Expr:
         value, size = indices.load(b, index), sizes[which]
         if known is None:
             return b.checked_index(value, size, fault)
@@ -39,7 +41,7 @@ def gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     axis = node.axis(node.attribute("axis", 0), x.rank)
     read, after = _reader(node, indices, [x.shape[axis]]), axis + indices.rank
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         return x.load(b, (*index[:axis], read(b, index[axis:after], 0), *index[after:]))
 
     return Pointwise(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), element)
@@ -72,7 +74,7 @@ def gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     require_same_shape(node, x.shape[:batch], indices.shape[:batch], "the batches of the data and the indices")
     read = _reader(node, indices, x.shape[batch : batch + depth])
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         picked = [read(b, (*index[:outer], part), part) for part in range(depth)]
         return x.load(b, (*index[:batch], *picked, *index[outer:]))
 
@@ -89,7 +91,7 @@ def reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
     require_same_shape(node, lengths.shape, [x.shape[batch]], "the lengths and the batch")
     fault = node.fault("a sequence's length is out of range")
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         length = b.checked_index(lengths.load(b, [index[batch]]), x.shape[time] + 1, fault, from_end=False)
         step = symbolic.select(symbolic.less(index[time], length), length - 1 - index[time], index[time])
         return x.load(b, replaced(index, time, step))

@@ -4,10 +4,13 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node, constant_from
-from castiron.compiler.kernels import formats, views
-from castiron.compiler.kernels.arithmetic import INDEX
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Constant, Index, Kernel, Pointwise, Tensor
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.arithmetic import INDEX
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Constant, Pointwise, Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import Expr
 from castiron.format.dtypes import DType
@@ -66,7 +69,7 @@ def _float_range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Ten
         count = b.maximum(b.apply("ceil", (last - first) / step), 0)
         return b.convert(b.select((count < _LONGEST_RANGE) & step.ne(0), count, -1), INDEX)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         first = start.load(b, ())
         return first + b.convert(b.integer(index[0]), first.dtype) * delta.load(b, ())
 
@@ -97,7 +100,7 @@ def trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
     edge = symbolic.clamp(0 if k is None else node.integer(k), -_LONGEST_RANGE, _LONGEST_RANGE)
     side = 1 if node.attribute("upper", 1) else -1
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         return b.select(symbolic.at_least((_diagonal(index) - edge) * side, 0), x.load(b, index), 0)
 
     return Pointwise(x.dtype, x.shape, element)
@@ -110,7 +113,7 @@ def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tenso
     node.require_rank(values, 1, 1)
     node.require(symbolic.equal(values.size, 2), "values has {} elements, where two are needed", values.size)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         source = indices.load(b, (*index[:axis], *index[axis + 1 :]))
         hot = b.convert(source, INDEX)
         if node.opset >= 11 and source.dtype.kind != "u":

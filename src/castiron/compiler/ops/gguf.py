@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Final
 
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Constant, Index, Kernel, Pointwise, Tensor
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Constant, Pointwise, Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import Expr, Size, less
 from castiron.format.dtypes import DType
@@ -21,7 +24,7 @@ _DOUBLED_FP4_LEVELS: Final = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8
 class _Block:
     """Reads one block's fields, by their offsets in bytes. Integers are int32."""
 
-    b: Kernel
+    b: KernelBuilder
     data: Tensor
     start: Expr
     levels: Tensor
@@ -136,7 +139,7 @@ def dequantize_packed(node: Node, x: Tensor) -> Tensor:
     blocks, levels = math.prod(shape) // form.elements, Constant.of(form.levels, DType.float32)
     node.require_shape(x, [blocks * form.size], "the packed data")
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         return formats.cast(b, form.value(_Block(b, x, index[0] * form.size, levels), index[1]), dtype)
 
     return views.reshape(Pointwise(dtype, (blocks, form.elements), element), shape)

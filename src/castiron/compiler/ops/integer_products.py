@@ -10,8 +10,9 @@ from typing import Final, TypeAlias
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, quantized, reductions, views
-from castiron.compiler.kernels.ir import Value
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import quantized, reductions, views
 from castiron.compiler.kernels.quantized import Codes, Scaled
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.format.dtypes import DType

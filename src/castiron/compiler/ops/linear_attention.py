@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import mathematics, views
-from castiron.compiler.kernels.tensor import Index, Kernel, Output, Phase, Procedure, Tensor
+from castiron.compiler.kernel_ir import mathematics
+from castiron.compiler.kernels import views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.procedure import Output, Phase, Procedure
+from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.ops.attention import merge_heads, shaped, split_heads
 from castiron.compiler.ops.contrib import positive
 from castiron.compiler.ops.registry import lowering
@@ -30,7 +34,7 @@ class _Recurrence:
     state: Output
     history: Output | None
 
-    def run_column(self, b: Kernel, index: Index) -> None:
+    def run_column(self, b: KernelBuilder, index: Index) -> None:
         """No column of a state depends on another, so each lane takes one through all the tokens."""
         batch, head, column = index
         depth = self.state.shape[2]
@@ -42,7 +46,7 @@ class _Recurrence:
             self._write(b, index, token)
             self._read(b, index, token)
 
-    def _write(self, b: Kernel, index: Index, token: Expr) -> None:
+    def _write(self, b: KernelBuilder, index: Index, token: Expr) -> None:
         batch, head, column = index
         heads, depth = self.state.shape[1:3]
         key = (batch, head // (heads // self.keys.shape[1]), token)
@@ -63,7 +67,7 @@ class _Recurrence:
             if self.history is not None:
                 self.history.store(b, (batch, token, head, row, column), updated)
 
-    def _read(self, b: Kernel, index: Index, token: Expr) -> None:
+    def _read(self, b: KernelBuilder, index: Index, token: Expr) -> None:
         batch, head, column = index
         heads, depth = self.state.shape[1:3]
         readers = self.result.shape[1] // heads

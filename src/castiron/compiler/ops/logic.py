@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Final
 
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels.arithmetic import BOOL
-from castiron.compiler.kernels.ir import Value
+from castiron.compiler.kernel_ir.arithmetic import BOOL
+from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.ops.registry import lowering
 

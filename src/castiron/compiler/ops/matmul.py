@@ -1,10 +1,12 @@
 """Matrix products."""
 
 from castiron.compiler.graph.node import Node
+from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels import attention, views
 from castiron.compiler.kernels.contraction import contract
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Pointwise, Tensor
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops import integer_products
 from castiron.compiler.ops.registry import lowering
 from castiron.format.dtypes import DType
@@ -61,7 +63,7 @@ def gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     bias = node.broadcast_to(c, product.shape) if c is not None and beta != 0 else None
     is_fractional = a.dtype.kind != "f" and not (float(alpha).is_integer() and float(beta).is_integer())
 
-    def element(kernel: Kernel, index: Index) -> Value:
+    def element(kernel: KernelBuilder, index: Index) -> Value:
         def scaled(x: Tensor, factor: float) -> Value:
             value = kernel.convert(x.load(kernel, index), DType.float64 if is_fractional else product.dtype)
             return value if factor == 1 else value * factor

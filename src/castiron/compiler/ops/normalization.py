@@ -5,9 +5,12 @@ from collections.abc import Collection, Sequence
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, mathematics, reductions, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Pointwise, Reduction, Tensor
+from castiron.compiler.kernel_ir import formats, mathematics
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import reductions, views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
 from castiron.compiler.ops.elementwise import logarithm
 from castiron.compiler.ops.reduce import position_of_extreme
 from castiron.compiler.ops.registry import lowering
@@ -30,7 +33,7 @@ def softmax(node: Node, x: Tensor) -> Tensor:
 def log_softmax_over(x: Tensor, axes: Collection[int]) -> Tensor:
     peak = reductions.reduce(x, axes, "max")
 
-    def shifted(b: Kernel, index: Index) -> Value:
+    def shifted(b: KernelBuilder, index: Index) -> Value:
         return x.load(b, index) - peak.load(b, index)
 
     weights = Pointwise(peak.dtype, x.shape, lambda b, index: mathematics.exp_nonpositive(shifted(b, index)))
@@ -50,7 +53,7 @@ def hardmax(node: Node, x: Tensor) -> Tensor:
     rows = views.reshape(x, (*x.shape[:axis], length, *x.shape[axes.stop :]))
     winner = position_of_extreme(rows, axis, "max")
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         return b.convert(winner.load(b, index).eq(b.integer(index[axis])), formats.compute_type(x.dtype))
 
     return views.reshape(Pointwise(x.dtype, rows.shape, element), x.shape)
@@ -60,7 +63,7 @@ def moments(x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor]:
     """The mean, and then the variance around it: E[x²] - E[x]² would cancel where the mean dwarfs the spread."""
     mean = reductions.mean(x, axes)
 
-    def squared_distance(b: Kernel, index: Index) -> Value:
+    def squared_distance(b: KernelBuilder, index: Index) -> Value:
         distance = x.load(b, index) - mean.load(b, index)
         return distance * distance
 
@@ -77,7 +80,7 @@ def _scaled(
 ) -> Tensor:
     """(x - mean) * inverse * scale + bias. Each operand has x's sizes, or sizes that are known to be 1."""
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         centred = x.load(b, index) if mean is None else x.load(b, index) - mean.load(b, index)
         normal = b.convert(centred * inverse.load(b, index), formats.compute_type(dtype))
         gain = b.convert(scale.load(b, index), normal.dtype)
@@ -217,7 +220,7 @@ def local_response_normalization(node: Node, x: Tensor) -> Tensor:
     )
     before, after = (symbolic.minimum(reach, x.shape[1]) for reach in ((size - 1) // 2, size // 2))
 
-    def square(b: Kernel, index: Index, position: Index) -> Value:
+    def square(b: KernelBuilder, index: Index, position: Index) -> Value:
         channel = index[1] + position[0] - before
         value = b.choose(
             symbolic.within(channel, x.shape[1]),

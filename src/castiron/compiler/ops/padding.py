@@ -2,9 +2,11 @@
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
+from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels import views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Pointwise, Tensor
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops.axes import by_axis, checked_axes
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import Expr
@@ -32,7 +34,7 @@ def pad(
         )
     fill = views.filled(x.dtype, (), node.attribute("value", 0)) if value is None else node.scalar(value)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         source = [i - low for i, low in zip(index, before, strict=True)]
         inside = symbolic.all_of(map(symbolic.within, source, x.shape))
         return b.choose(inside, lambda: x.load(b, source), lambda: fill.load(b, ()))

@@ -2,11 +2,14 @@
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, reductions, views
-from castiron.compiler.kernels.arithmetic import integer_range
-from castiron.compiler.kernels.ir import Number, Value
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.arithmetic import integer_range
+from castiron.compiler.kernel_ir.ir import Number, Value
+from castiron.compiler.kernels import reductions, views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.quantized import Codes, Dequantized, Flipped
-from castiron.compiler.kernels.tensor import Combiner, Index, Kernel, Pointwise, Tensor
+from castiron.compiler.kernels.tensor import Combiner, Pointwise, Tensor
 from castiron.compiler.ops.contrib import expect_attributes
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.slicing import replaced
@@ -57,7 +60,7 @@ def quantized(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     made, shift = (DType.uint8, 128) if dtype is DType.int8 else (dtype, 0)
     codes = Codes.of(steps, zero)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         rounded = b.apply("rint", steps.load(b, index))
         offset = b.convert(codes.zero.load(b, index) + shift, rounded.dtype)
         return b.convert(_saturated(rounded + offset, *integer_range(made)), formats.compute_type(made))
@@ -79,7 +82,7 @@ def quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -
         node.fail(f"precision is {precision}, where a floating-point type is needed")
     scales, zeros = _laid_over(node, scale, x), None if zero is None else _laid_over(node, zero, x)
 
-    def divided(b: Kernel, index: Index) -> Value:
+    def divided(b: KernelBuilder, index: Index) -> Value:
         value, step = (formats.cast(b, each.load(b, index), precision) for each in (x, scales))
         return formats.cast(b, value / step, precision)
 
@@ -87,7 +90,7 @@ def quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -
     if dtype.kind != "f":
         return quantized(steps, zeros, dtype)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         value = b.convert(steps.load(b, index), DType.float32)
         if zeros is not None:
             value += zeros.load(b, index)
@@ -108,7 +111,7 @@ def dequantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None)
         return Dequantized(dtype, Codes.of(x, zeros), scales)
     wide = formats.compute_type(dtype)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         value = b.convert(x.load(b, index), wide)
         if zeros is not None:
             value -= b.convert(zeros.load(b, index), wide)

@@ -11,12 +11,16 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, mathematics, reductions, views
-from castiron.compiler.kernels.arithmetic import BOOL, INDEX
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Output, Phase, Pointwise, Procedure, Tensor, flatten
+from castiron.compiler.host import plan
+from castiron.compiler.kernel_ir import formats, mathematics
+from castiron.compiler.kernel_ir.arithmetic import BOOL, INDEX
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import reductions, views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index, flatten
+from castiron.compiler.kernels.procedure import Output, Phase, Procedure
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops.registry import lowering
-from castiron.compiler.program import plan
 from castiron.compiler.symbolic import Expr
 from castiron.format.dtypes import DType
 from castiron.format.signatures import BUILTIN_PREFIX
@@ -50,7 +54,7 @@ def _draw_key(node: Node) -> Expr:
     return key.expr
 
 
-def _fractions(b: Kernel, key: Expr, position: Expr, dtype: DType) -> list[Value]:
+def _fractions(b: KernelBuilder, key: Expr, position: Expr, dtype: DType) -> list[Value]:
     """Two independent numbers from 0 up to, but not including, 1. They are exact in `dtype`."""
     precision = _PRECISIONS[dtype]
     if dtype is DType.float64:
@@ -70,7 +74,7 @@ def _uniform(node: Node, dtype: DType, shape: Sequence[Expr]) -> Tensor:
 def _normal(node: Node, dtype: DType, shape: Sequence[Expr]) -> Tensor:
     key = _draw_key(node)
 
-    def element(b: Kernel, index: Index) -> Value:  # Box and Muller's method
+    def element(b: KernelBuilder, index: Index) -> Value:  # Box and Muller's method
         radius, angle = _fractions(b, key, flatten(index, shape), dtype)
         return mathematics.sqrt(mathematics.log(1 - radius) * -2) * mathematics.cos(angle * math.tau)
 
@@ -109,7 +113,7 @@ def dropout(node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor
     wide, fault = formats.compute_type(x.dtype), node.fault("the ratio is not from 0 up to, but not including, 1")
     given = views.filled(wide, (), 0.5) if ratio is None else views.converted(node.scalar(ratio), wide)
 
-    def checked(b: Kernel, index: Index) -> Value:
+    def checked(b: KernelBuilder, index: Index) -> Value:
         share = b.select(is_training, given.load(b, ()), 0)
         b.check((share >= 0) & (share < 1), fault)
         return share
@@ -132,7 +136,7 @@ def multinomial(node: Node, logits: Tensor) -> Tensor:
     totals, result = Output(DType.float64, logits.shape), Output(dtype, drawn.shape)
     fault = node.fault("a row of logits has a NaN, or no finite maximum")
 
-    def accumulate(b: Kernel, row: Index) -> None:
+    def accumulate(b: KernelBuilder, row: Index) -> None:
         total = b.variable(b.constant(0, DType.float64))
         with b.loop(classes) as column:
             weight = mathematics.exp_nonpositive(logits.load(b, (*row, column)) - peak.load(b, (*row, 0)))
@@ -140,7 +144,7 @@ def multinomial(node: Node, logits: Tensor) -> Tensor:
             totals.store(b, (*row, column), total.get())
         b.check(total.get() > 0, fault)
 
-    def search(b: Kernel, index: Index) -> None:
+    def search(b: KernelBuilder, index: Index) -> None:
         target = drawn.load(b, index) * totals.load(b, (index[0], classes - 1))
         low, high = b.variable(b.integer(0)), b.variable(b.integer(classes - 1))
         with b.repeat_while(lambda: low.get() < high.get()):

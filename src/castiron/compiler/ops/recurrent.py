@@ -5,10 +5,14 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, mathematics, views
+from castiron.compiler.kernel_ir import formats, mathematics
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
 from castiron.compiler.kernels.contraction import contract
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Output, Phase, Pointwise, Procedure, Tensor
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.procedure import Output, Phase, Procedure
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops import activations
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import Expr, Size, ceildiv
@@ -64,7 +68,7 @@ class _Product:
         directions, _, self.depth = weights.shape
         self.panels, dtype = ceildiv(count, _PANEL), formats.compute_type(weights.dtype)
 
-        def packed(b: Kernel, index: Index) -> Value:
+        def packed(b: KernelBuilder, index: Index) -> Value:
             column = index[1] * _PANEL + index[3]
             source = (index[0], first + column, index[2])
             return b.choose(symbolic.less(column, count), lambda: weights.load(b, source), lambda: b.constant(0, dtype))
@@ -72,7 +76,7 @@ class _Product:
         self.weights = Pointwise(dtype, (directions, self.panels, self.depth, _PANEL), packed, range(4))
         self.sums = Output(dtype, (directions, batch, self.panels * _PANEL))
 
-    def compute(self, b: Kernel, state: Output, direction: Expr, first: Expr, count: Expr, step: Expr) -> None:
+    def compute(self, b: KernelBuilder, state: Output, direction: Expr, first: Expr, count: Expr, step: Expr) -> None:
         with b.when(symbolic.equal(count, 1)):
             self._multiply(b, state, direction, [first], step)
         if count != 1:
@@ -80,7 +84,7 @@ class _Product:
                 rows = [first + symbolic.minimum(row, count - 1) for row in range(min(_ROWS, count.high))]
                 self._multiply(b, state, direction, rows, step)
 
-    def _multiply(self, b: Kernel, state: Output, direction: Expr, rows: Sequence[Expr], step: Expr) -> None:
+    def _multiply(self, b: KernelBuilder, state: Output, direction: Expr, rows: Sequence[Expr], step: Expr) -> None:
         # As many sums as hide a multiply-add's latency and still fit the registers.
         vectors = min(_PANEL // b.width, 8 if len(rows) == 1 else max(b.width // 4, 2))
         with b.loops((self.panels, _PANEL // (vectors * b.width))) as (turn, part), b.vector(0, b.width) as lane:
@@ -139,7 +143,7 @@ class _Layer:
         # A GRU that resets last keeps its candidate's recurrent bias apart.
         merged = width - self.hidden * (self.kind == "GRU" and not self.resets_first)
 
-        def both(b: Kernel, index: Index) -> Value:
+        def both(b: KernelBuilder, index: Index) -> Value:
             direction, column = index[0] // width, index[0] % width
             recurrent = b.select(symbolic.less(column, merged), bias.load(b, (direction, width + column)), 0)
             return bias.load(b, (direction, column)) + recurrent
@@ -157,21 +161,21 @@ class _Layer:
         )
         return b.select(symbolic.equal(direction, 0), first, other[0]) if other else first
 
-    def length(self, b: Kernel, row: Expr) -> Expr:
+    def length(self, b: KernelBuilder, row: Expr) -> Expr:
         if self.lengths is None:
             return self.steps
         fault = self.node.fault("a sequence length is negative, or longer than the input")
         return b.checked_index(self.lengths.load(b, [row]), self.steps + 1, fault, from_end=False)
 
     def run(self, initial: Sequence[Tensor | None], peepholes: Tensor | None) -> None:
-        def start(b: Kernel, index: Index) -> None:
+        def start(b: KernelBuilder, index: Index) -> None:
             for state, given in zip((self.state, self.second), initial, strict=True):
                 value = b.constant(0, self.dtype) if given is None else given.load(b, index)
                 if self.lengths is not None:
                     value = b.select(symbolic.equal(self.length(b, index[1]), 0), 0, value)
                 state.store(b, index, value)
 
-        def sequences(b: Kernel, task: Index) -> None:
+        def sequences(b: KernelBuilder, task: Index) -> None:
             direction, first = task[0], task[1] * _ROWS
             count = symbolic.minimum(self.batch - first, _ROWS)
             with b.loop(self.steps) as step:
@@ -189,7 +193,7 @@ class _Layer:
         )
 
     def _each_unit(
-        self, b: Kernel, direction: Expr, first: Expr, count: Expr, step: Expr, body: Callable[["_Unit"], None]
+        self, b: KernelBuilder, direction: Expr, first: Expr, count: Expr, step: Expr, body: Callable[["_Unit"], None]
     ) -> None:
         is_backward = direction if self.direction == "bidirectional" else symbolic.expr(self.direction == "reverse")
         with b.loop(first + count, first, below=self.batch) as row:
@@ -207,7 +211,7 @@ class _Layer:
 class _Unit:
     """One hidden unit of one sequence at one time."""
 
-    def __init__(self, layer: _Layer, b: Kernel, time: Expr, index: Index) -> None:
+    def __init__(self, layer: _Layer, b: KernelBuilder, time: Expr, index: Index) -> None:
         self.layer, self.b, self.time, self.index = layer, b, time, index
         self.direction, self.row, self.unit = index
 

@@ -7,10 +7,13 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, mathematics, reductions, views
-from castiron.compiler.kernels.arithmetic import BOOL, INDEX
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Combiner, Element, Index, Kernel, Pointwise, Reduction, Tensor
+from castiron.compiler.kernel_ir import formats, mathematics
+from castiron.compiler.kernel_ir.arithmetic import BOOL, INDEX
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import reductions, views
+from castiron.compiler.kernels.fusion import Element, KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Combiner, Pointwise, Reduction, Tensor
 from castiron.compiler.ops.axes import checked_axes, listed, marks, without
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import Expr
@@ -36,7 +39,7 @@ class _Axes:
                 return Pointwise(formats.compute_type(x.dtype), x.shape, term or x.load)
             return reductions.reduce(x, axes, combiner, term)
 
-        def at(b: Kernel, index: Index, position: Index) -> Value:  # on each axis, one of the two is 0
+        def at(b: KernelBuilder, index: Index, position: Index) -> Value:  # on each axis, one of the two is 0
             return (term or x.load)(b, tuple(i + j for i, j in zip(index, position, strict=True)))
 
         shape = [symbolic.select(flag, 1, size) for flag, size in zip(self.reduced, x.shape, strict=True)]
@@ -62,7 +65,7 @@ def _log_sum_exp(axes: _Axes) -> Tensor:
     # An infinite peak would turn itself into NaN.
     shift = _mapped(lambda peak: peak.builder.select(abs(peak) < math.inf, peak, 0), axes.combine("max"))
 
-    def weight(b: Kernel, index: Index) -> Value:
+    def weight(b: KernelBuilder, index: Index) -> Value:
         return mathematics.exp(x.load(b, index) - shift.load(b, views.broadcast_index(index, x.shape, shift.shape)))
 
     total = axes.combine("sum", weight)
@@ -108,7 +111,7 @@ def position_of_extreme(x: Tensor, axis: int, extreme: Combiner, *, last: bool =
     """The axis stays, with size 1. As in numpy, NaN beats every number."""
     peak = reductions.reduce(x, [axis], extreme)
 
-    def candidate(b: Kernel, index: Index) -> Value:
+    def candidate(b: KernelBuilder, index: Index) -> Value:
         value = x.load(b, index)
         wins = value.eq(peak.load(b, index)) | value.ne(value)
         return b.select(wins, b.integer(index[axis]), b.integer(0 if last else x.shape[axis] - 1))

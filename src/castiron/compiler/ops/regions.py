@@ -5,9 +5,13 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Output, Phase, Pointwise, Procedure, Tensor, unflatten
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index, unflatten
+from castiron.compiler.kernels.procedure import Output, Phase, Procedure
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.sampling import as_float, clamped, to_index
 from castiron.compiler.ops.sorting import Heap, in_order, true_positions
@@ -41,7 +45,7 @@ def roi_align(node: Node, x: Tensor, regions: Tensor, images: Tensor) -> Tensor:
     mode = node.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel")
     is_shifted = node.opset >= 16 and mode == "half_pixel"
 
-    def span(b: Kernel, index: Index, axis: int) -> tuple[Value, Value, Expr]:
+    def span(b: KernelBuilder, index: Index, axis: int) -> tuple[Value, Value, Expr]:
         """A bin's start, the step between its samples, and their number."""
         start, end = (regions.load(b, (index[0], corner - axis)) * scale - 0.5 * is_shifted for corner in (1, 3))
         size = (end - start if is_shifted else b.maximum(end - start, 1)) / as_float(b, bins[axis], dtype)
@@ -49,14 +53,14 @@ def roi_align(node: Node, x: Tensor, regions: Tensor, images: Tensor) -> Tensor:
         b.check(count <= _MOST_SAMPLES, node.fault(f"a region is NaN, or needs over {_MOST_SAMPLES} samples for a bin"))
         return start + as_float(b, index[axis + 2], dtype) * size, size / count, to_index(b, count)
 
-    def neighbours(b: Kernel, at: Value, size: Expr) -> list[tuple[Expr, Value]]:
+    def neighbours(b: KernelBuilder, at: Value, size: Expr) -> list[tuple[Expr, Value]]:
         is_inside = (at >= -1) & (at <= as_float(b, size, dtype))
         at = b.minimum(b.maximum(at, 0), as_float(b, size - 1, dtype))
         low = b.apply("floor", at)
         weights = (1 - (at - low), at - low)
         return [(clamped(to_index(b, low) + tap, size), b.select(is_inside, weights[tap], 0)) for tap in (0, 1)]
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         fault = node.fault("a batch index is out of range")
         image = b.checked_index(images.load(b, index[:1]), x.shape[0], fault, from_end=False)
         (top, down, rows), (left, across, columns) = span(b, index, 0), span(b, index, 1)
@@ -79,17 +83,17 @@ def max_roi_pool(node: Node, x: Tensor, regions: Tensor) -> Tensor:
     x, dtype = _feature_map(node, x, regions, 5), formats.compute_type(x.dtype)
     bins, scale = per_axis(node, "pooled_shape", 2, None, 1), node.attribute("spatial_scale", 1.0)
 
-    def rounded(b: Kernel, value: Value) -> Value:
+    def rounded(b: KernelBuilder, value: Value) -> Value:
         return b.apply("trunc", value + b.select(value < 0, b.constant(-0.5, dtype), 0.5))
 
-    def span(b: Kernel, index: Index, axis: int) -> tuple[Expr, Expr]:
+    def span(b: KernelBuilder, index: Index, axis: int) -> tuple[Expr, Expr]:
         start, end = (rounded(b, regions.load(b, (index[0], corner - axis)) * scale) for corner in (2, 4))
         size, place = b.maximum(end - start + 1, 1) / bins[axis], as_float(b, index[axis + 2], dtype)
         low, high = b.apply("floor", place * size) + start, b.apply("ceil", (place + 1) * size) + start
         limit = x.shape[axis + 2]
         return symbolic.clamp(to_index(b, low), 0, limit), symbolic.clamp(to_index(b, high), 0, limit)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         fault = node.fault("a batch index is out of range")
         image = b.checked_index(
             b.integer(to_index(b, regions.load(b, (index[0], 0)))), x.shape[0], fault, from_end=False
@@ -103,7 +107,7 @@ def max_roi_pool(node: Node, x: Tensor, regions: Tensor) -> Tensor:
     return Pointwise(x.dtype, (regions.shape[0], x.shape[1], *bins), element, _CHANNELS_LAST)
 
 
-def _overlap(b: Kernel, boxes: Tensor, is_centred: bool, first: Index, second: Index) -> Value:
+def _overlap(b: KernelBuilder, boxes: Tensor, is_centred: bool, first: Index, second: Index) -> Value:
     """The intersection of two boxes over their union."""
 
     def extent(box: Index, axis: int) -> tuple[Value, Value]:
@@ -140,7 +144,7 @@ def non_max_suppression(
     is_centred = bool(node.attribute("center_point_box", 0))
     order, counts = Output(DType.int64, scores.shape), Output(DType.int64, (batch, classes))
 
-    def suppress(b: Kernel, row: Index) -> None:
+    def suppress(b: KernelBuilder, row: Index) -> None:
         heap = Heap(b, order, row, lambda i, j: in_order(b, scores.load(b, (*row, j)), scores.load(b, (*row, i)), i, j))
         found, kept = b.variable(b.integer(0)), b.variable(b.integer(0))
         with b.loop(length) as i:
@@ -169,7 +173,7 @@ def non_max_suppression(
     is_kept = Pointwise(DType.bool, (batch, classes, room), lambda b, i: b.integer(i[2]) < counts.load(b, i[:2]))
     positions = true_positions(node, is_kept)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         place = unflatten(b.index(positions.load(b, index[:1]), below=is_kept.size), is_kept.shape)
         leading = b.integer(symbolic.select(symbolic.equal(index[1], 0), place[0], place[1]))
         return b.select(symbolic.equal(index[1], 2), order.load(b, place), leading)

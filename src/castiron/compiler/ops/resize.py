@@ -10,9 +10,11 @@ import numpy as np
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
+from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels import reductions, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Constant, Index, Kernel, Pointwise, Reduction, Tensor
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Constant, Pointwise, Reduction, Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.sampling import as_float, blend_type, cubic, saturated
 from castiron.compiler.symbolic import Expr, Size
@@ -44,7 +46,7 @@ class _Axis:
     ratio: tuple[Expr, Expr] | None
     scales: Tensor | None = None
 
-    def scale(self, b: Kernel) -> tuple[Value, Value]:
+    def scale(self, b: KernelBuilder) -> tuple[Value, Value]:
         if self.ratio is not None:
             return as_float(b, self.ratio[0], F64), as_float(b, self.ratio[1], F64)
         assert self.scales is not None
@@ -58,8 +60,8 @@ class _Axis:
         return factor if self.ratio[1] * factor == self.ratio[0] else None
 
 
-def _computed_size(node: Node, size: Callable[[Kernel], Value]) -> Expr:
-    def element(b: Kernel, index: Index) -> Value:
+def _computed_size(node: Node, size: Callable[[KernelBuilder], Value]) -> Expr:
+    def element(b: KernelBuilder, index: Index) -> Value:
         value = size(b)
         b.check((value >= 0) & (value < _LARGEST), node.fault("a scale is negative, NaN or far too large"))
         return b.convert(value, DType.int64)
@@ -109,7 +111,7 @@ class _Resizer:
         elif self.transform == "tf_crop_and_resize":
             node.fail("tf_crop_and_resize needs the input roi")
 
-    def coordinate(self, b: Kernel, axis: _Axis, index: Expr) -> Value:
+    def coordinate(self, b: KernelBuilder, axis: _Axis, index: Expr) -> Value:
         """Where, along the input's axis, the result at `index` lies."""
         at, (over, under) = as_float(b, index, F64), axis.scale(b)
         source, target = as_float(b, axis.source, F64), as_float(b, axis.target, F64)
@@ -142,7 +144,7 @@ class _Resizer:
         if factor and (self.is_legacy or is_centred or (self.transform, self.rounding) == ("asymmetric", "floor")):
             return views.view(x, shape, lambda index: _with(index, axis, index[axis.number] // factor))
 
-        def nearest(b: Kernel, index: Index) -> Value:
+        def nearest(b: KernelBuilder, index: Index) -> Value:
             at = self.coordinate(b, axis, index[0])
             if self.is_legacy:
                 over, under = axis.scale(b)
@@ -158,7 +160,7 @@ class _Resizer:
         node, radius = self.node, 1 if self.mode == "linear" else 2
         antialias, excludes = node.attribute("antialias", 0), node.attribute("exclude_outside", 0)
 
-        def stretch(b: Kernel) -> Value:
+        def stretch(b: KernelBuilder) -> Value:
             """By how much the filter is widened. No result is left where the input shrinks by more than it has."""
             over, under = axis.scale(b)
             shrinking = b.select(over < under, under / over, 1) if antialias else b.constant(1, F64)
@@ -166,10 +168,10 @@ class _Resizer:
 
         reach = _computed_size(node, lambda b: b.apply("ceil", stretch(b) * radius))
 
-        def place(b: Kernel, index: Index) -> Value:
+        def place(b: KernelBuilder, index: Index) -> Value:
             return b.apply("floor", self.coordinate(b, axis, index[1])) + as_float(b, index[0] + 1 - reach, F64)
 
-        def weight(b: Kernel, index: Index) -> Value:
+        def weight(b: KernelBuilder, index: Index) -> Value:
             at = place(b, index)
             distance = abs(at - self.coordinate(b, axis, index[1])) / stretch(b)
             value = (
@@ -185,7 +187,7 @@ class _Resizer:
         dtype = blend_type(x.dtype)
         weights = views.copy(views.converted(exact, dtype))
 
-        def term(b: Kernel, index: Index, tap: Sequence[Size]) -> Value:
+        def term(b: KernelBuilder, index: Index, tap: Sequence[Size]) -> Value:
             entry = (tap[0], index[axis.number])
             share, value = weights.load(b, entry), _read(b, x, axis, index, sources.load(b, entry))
             return b.select(share.eq(0), 0, share * b.convert(value, dtype))  # an unused infinity adds no NaN
@@ -196,7 +198,7 @@ class _Resizer:
         return Pointwise(dtype, shape, lambda b, i: reduce(Value.__add__, (term(b, i, [t]) for t in range(2 * radius))))
 
     def finish(self, y: Tensor, axes: Sequence[_Axis], dtype: DType) -> Tensor:
-        def element(b: Kernel, index: Index) -> Value:
+        def element(b: KernelBuilder, index: Index) -> Value:
             value = y.load(b, index)
             if value.dtype.kind == "f" and dtype.kind != "f":
                 value = saturated(b, b.apply("rint", value), dtype)
@@ -215,12 +217,12 @@ def _with(index: Sequence[Expr], axis: _Axis, value: Expr) -> Index:
     return (*index[: axis.number], value, *index[axis.number + 1 :])
 
 
-def _inside(b: Kernel, whole: Value, axis: _Axis) -> Value:
+def _inside(b: KernelBuilder, whole: Value, axis: _Axis) -> Value:
     last = b.integer(axis.source - 1)
     return b.select(whole > 0, b.select(whole < b.convert(last, F64), b.convert(whole, DType.int64), last), 0)
 
 
-def _read(b: Kernel, x: Tensor, axis: _Axis, index: Index, source: Value) -> Value:
+def _read(b: KernelBuilder, x: Tensor, axis: _Axis, index: Index, source: Value) -> Value:
     return x.load(b, _with(index, axis, b.index(source, below=axis.source)))
 
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Pointwise, Tensor
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops.attention import merge_heads, split_heads
 from castiron.compiler.ops.contrib import expect_attributes, positive, require_floats
 from castiron.compiler.ops.registry import lowering
@@ -20,15 +22,17 @@ class Angles:
 
     cosines: Tensor
     sines: Tensor
-    row: Callable[[Kernel, Expr, Expr], Index]
+    row: Callable[[KernelBuilder, Expr, Expr], Index]
 
     @staticmethod
-    def by_position(node: Node, cosines: Tensor, sines: Tensor, at: Callable[[Kernel, Expr, Expr], Value]) -> "Angles":
+    def by_position(
+        node: Node, cosines: Tensor, sines: Tensor, at: Callable[[KernelBuilder, Expr, Expr], Value]
+    ) -> "Angles":
         node.require_rank(cosines, 2, 2)
         node.require_shape(sines, cosines.shape, "the table of sines")
         fault = node.fault("a position is outside the tables of sines and cosines")
 
-        def row(b: Kernel, batch: Expr, token: Expr) -> Index:
+        def row(b: KernelBuilder, batch: Expr, token: Expr) -> Index:
             return (b.checked_index(at(b, batch, token), cosines.shape[0], fault, from_end=False),)
 
         return Angles(cosines, sines, row)
@@ -40,14 +44,14 @@ def rotated(node: Node, x: Tensor, angles: Angles, *, is_interleaved: bool) -> T
     pairs, width = angles.cosines.shape[-1], x.shape[3]
     node.require(symbolic.at_least(width, 2 * pairs), "{} pairs do not fit into a head of width {}", pairs, width)
 
-    def turned(b: Kernel, index: Index) -> Value:
+    def turned(b: KernelBuilder, index: Index) -> Value:
         pair, side = (index[3] // 2, index[3] % 2) if is_interleaved else (index[3] % pairs, index[3] // pairs)
         partner = 2 * pair + 1 - side if is_interleaved else (1 - side) * pairs + pair
         at = (*angles.row(b, index[0], index[2]), pair)
         across = x.load(b, replaced(index, 3, partner)) * angles.sines.load(b, at)
         return x.load(b, index) * angles.cosines.load(b, at) + b.select(symbolic.equal(side, 0), -across, across)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         return b.choose(symbolic.less(index[3], 2 * pairs), lambda: turned(b, index), lambda: x.load(b, index))
 
     return Pointwise(x.dtype, x.shape, element)

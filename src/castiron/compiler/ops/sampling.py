@@ -8,10 +8,12 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats
-from castiron.compiler.kernels.arithmetic import integer_range
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Pointwise, Tensor
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.arithmetic import integer_range
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import Expr, Size
 from castiron.format.dtypes import DType
@@ -25,11 +27,11 @@ Tap = tuple[Expr, Value]
 """An index along one axis, and its weight."""
 
 
-def as_float(b: Kernel, size: Size, dtype: DType) -> Value:
+def as_float(b: KernelBuilder, size: Size, dtype: DType) -> Value:
     return b.convert(b.integer(size), dtype)
 
 
-def to_index(b: Kernel, whole: Value) -> Expr:
+def to_index(b: KernelBuilder, whole: Value) -> Expr:
     """A whole number as an index. NaN, and what is far outside any tensor, stay far outside."""
     near = b.select(whole > -_FARTHEST, b.select(whole < _FARTHEST, whole, _FARTHEST), -_FARTHEST)
     return b.index(b.convert(near, DType.int32))
@@ -44,7 +46,7 @@ def blend_type(dtype: DType) -> DType:
     return formats.compute_type(dtype) if dtype.kind == "f" else DType.float32 if dtype.bits < 32 else DType.float64
 
 
-def saturated(b: Kernel, value: Value, dtype: DType) -> Value:
+def saturated(b: KernelBuilder, value: Value, dtype: DType) -> Value:
     """An interpolated value as an element again. Conversion to an integer truncates."""
     if dtype.kind == "f":
         return value
@@ -60,7 +62,7 @@ def cubic(distance: Value, sharpness: float) -> Value:
     return b.select(distance <= 1, near, b.select(distance >= 2, 0, far))
 
 
-def taps_around(b: Kernel, at: Value, mode: str) -> list[Tap]:
+def taps_around(b: KernelBuilder, at: Value, mode: str) -> list[Tap]:
     if mode == "nearest":
         return [(to_index(b, b.apply("rint", at)), b.constant(1, at.dtype))]
     low = b.apply("floor", at)
@@ -70,7 +72,9 @@ def taps_around(b: Kernel, at: Value, mode: str) -> list[Tap]:
     return [(first + step, cubic(abs(part - step), -0.75)) for step in range(-1, 3)]
 
 
-def interpolate(b: Kernel, read: Callable[[Index], Value], sizes: Index | None, axes: Sequence[Sequence[Tap]]) -> Value:
+def interpolate(
+    b: KernelBuilder, read: Callable[[Index], Value], sizes: Index | None, axes: Sequence[Sequence[Tap]]
+) -> Value:
     """The weighted sum over each choice of one tap for every axis. Those outside `sizes`, if given, add nothing."""
     terms = []
     for corner in itertools.product(*axes):
@@ -103,7 +107,7 @@ def grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
         node.require(symbolic.at_least(symbolic.product(sizes), 1), "the image is empty, so it has no border")
     fold = clamped if padding == "border" else partial(_reflected, about_centres=bool(aligned))
 
-    def taps(b: Kernel, index: Index, axis: int) -> list[Tap]:
+    def taps(b: KernelBuilder, index: Index, axis: int) -> list[Tap]:
         unit, size = grid.load(b, (index[0], *index[2:], rank - 1 - axis)), sizes[axis]
         length = as_float(b, size, unit.dtype)
         at = (unit + 1) * 0.5 * (length - 1) if aligned else ((unit + 1) * length - 1) * 0.5
@@ -111,7 +115,7 @@ def grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
             at = b.minimum(b.maximum(at, -2), length + 1)
         return [(i if padding == "zeros" else fold(i, size), b.convert(w, dtype)) for i, w in taps_around(b, at, mode)]
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         axes = [taps(b, index, axis) for axis in range(rank)]
         limits = sizes if padding == "zeros" else None
         return saturated(b, interpolate(b, lambda i: b.convert(x.load(b, index[:2] + i), dtype), limits, axes), x.dtype)
@@ -130,7 +134,7 @@ def affine_grid(node: Node, theta: Tensor, size: Tensor) -> Tensor:
     node.require_shape(theta, (shape[0], rank, rank + 1), "theta")
     aligned = node.attribute("align_corners", 0)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         total = theta.load(b, (index[0], index[-1], rank))
         for axis, (i, length) in enumerate(zip(index[1:], sizes, strict=False)):
             twice, steps = (2 * i, symbolic.maximum(length - 1, 1)) if aligned else (2 * i + 1, length)

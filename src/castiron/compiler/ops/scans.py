@@ -7,9 +7,13 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, mathematics, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Output, Phase, Procedure, Reduction, Shape, Tensor
+from castiron.compiler.kernel_ir import formats, mathematics
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index, Shape
+from castiron.compiler.kernels.procedure import Output, Phase, Procedure
+from castiron.compiler.kernels.tensor import Reduction, Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import Expr, Size, expr
 
@@ -44,12 +48,12 @@ class Lines:
 _Step = Callable[[Value], Value]
 
 
-def _scanned(x: Tensor, lines: Lines, begin: Callable[[Kernel], _Step], *, reverse: bool = False) -> Tensor:
+def _scanned(x: Tensor, lines: Lines, begin: Callable[[KernelBuilder], _Step], *, reverse: bool = False) -> Tensor:
     """`begin` sets up a line's state, and gives the function that takes each element to its result."""
     outer, length, inner = lines.sizes
     source, result = views.reshape(x, lines.sizes), Output(x.dtype, lines.sizes)
 
-    def line(b: Kernel, index: Index) -> None:
+    def line(b: KernelBuilder, index: Index) -> None:
         step = begin(b)
         with b.loop(length) as i:
             at = (index[0], length - 1 - i if reverse else i, index[1])
@@ -66,14 +70,14 @@ def cumulate(node: Node, x: Tensor, axis: Tensor) -> Tensor:
     exclusive, reverse = bool(node.attribute("exclusive", 0)), bool(node.attribute("reverse", 0))
     is_sum, dtype = node.op == "CumSum", formats.compute_type(x.dtype)
 
-    def term(b: Kernel, index: Sequence[Expr], position: Index) -> Value:
+    def term(b: KernelBuilder, index: Sequence[Expr], position: Index) -> Value:
         distance = position[0] - index[0] if reverse else index[0] - position[0]
         return b.select(symbolic.at_least(distance, int(exclusive)), x.load(b, position), 0 if is_sum else 1)
 
     if x.rank == 1 and x.dtype.kind == "i" and x.size.high <= _FOLDED_SCAN:
         return views.converted(Reduction(x.dtype, x.shape, x.shape, "sum" if is_sum else "product", term), x.dtype)
 
-    def begin(b: Kernel) -> _Step:
+    def begin(b: KernelBuilder) -> _Step:
         total = b.variable(b.constant(0 if is_sum else 1, dtype))
 
         def step(value: Value) -> Value:
@@ -92,7 +96,7 @@ def log_cum_sum_exp(node: Node, x: Tensor) -> Tensor:
     node.require_kind("f", x)
     dtype = formats.compute_type(x.dtype)
 
-    def begin(b: Kernel) -> _Step:
+    def begin(b: KernelBuilder) -> _Step:
         # `others` sums exp(element - peak) over all but the peak, so that a small sum is not lost beside 1.
         peak, others = b.variable(b.constant(-math.inf, dtype)), b.variable(b.constant(0, dtype))
 

@@ -8,9 +8,13 @@ import numpy as np
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Output, Phase, Pointwise, Procedure, Tensor, unflatten
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index, unflatten
+from castiron.compiler.kernels.procedure import Output, Phase, Procedure
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.windows import per_axis
 from castiron.compiler.symbolic import Expr, Size, expr
@@ -40,7 +44,7 @@ _ON_BOOLEANS: Final[Mapping[str, _Combine]] = {
 
 
 def _scattered(
-    node: Node, data: Tensor, tasks: Sequence[Size], task: Callable[[Kernel, Index, _Update], None]
+    node: Node, data: Tensor, tasks: Sequence[Size], task: Callable[[KernelBuilder, Index, _Update], None]
 ) -> Tensor:
     """`data` after each task has made its updates. No two tasks may update one element."""
     combiners = _ON_BOOLEANS if data.dtype is DType.bool else _ON_NUMBERS
@@ -51,12 +55,12 @@ def _scattered(
     result, wide = Output(dtype, data.shape), formats.compute_type(dtype)
     counts = [Output(dtype, data.shape)] if reduction == "mean" else []
 
-    def copy(b: Kernel, index: Index) -> None:
+    def copy(b: KernelBuilder, index: Index) -> None:
         result.store(b, index, b.convert(data.load(b, index), wide))
         for count in counts:
             count.store(b, index, b.constant(1, dtype))
 
-    def apply(b: Kernel, index: Index) -> None:
+    def apply(b: KernelBuilder, index: Index) -> None:
         def update(at: Sequence[Expr], value: Value) -> None:
             result.store(b, at, combiners[reduction](result.load(b, at), b.convert(value, wide)))
             for count in counts:
@@ -85,7 +89,7 @@ def scatter_elements(node: Node, data: Tensor, indices: Tensor, updates: Tensor)
         if other != axis:
             node.require(symbolic.at_least(limit, size), "indices has the size {} where data has only {}", size, limit)
 
-    def line(b: Kernel, index: Index, update: _Update) -> None:
+    def line(b: KernelBuilder, index: Index, update: _Update) -> None:
         with b.loop(indices.shape[axis]) as i:
             source = (*index[:axis], i, *index[axis:])
             target = b.checked_index(indices.load(b, source), data.shape[axis], fault)
@@ -109,10 +113,10 @@ def scatter_nd(node: Node, data: Tensor, indices: Tensor, updates: Tensor) -> Te
     node.require_shape(updates, tuples + trailing, "updates")
     size, fault = symbolic.product(trailing), node.fault("an index is out of range")
 
-    def target(b: Kernel, at: Sequence[Size]) -> Index:
+    def target(b: KernelBuilder, at: Sequence[Size]) -> Index:
         return tuple(b.checked_index(indices.load(b, (*at, a)), data.shape[a], fault) for a in range(depth))
 
-    def latest(b: Kernel, index: Index) -> Value:
+    def latest(b: KernelBuilder, index: Index) -> Value:
         value = data.load(b, index)
         for at in np.ndindex(*map(int, tuples)):
             value = b.select(symbolic.equal(target(b, at)[0], index[0]), updates.load(b, at), value)
@@ -122,7 +126,7 @@ def scatter_nd(node: Node, data: Tensor, indices: Tensor, updates: Tensor) -> Te
     if may_be_sizes and 0 < int(updates.size) <= _FOLDED_UPDATES and node.attribute("reduction", "none") == "none":
         return Pointwise(data.dtype, data.shape, latest)
 
-    def part(b: Kernel, index: Index, update: _Update) -> None:
+    def part(b: KernelBuilder, index: Index, update: _Update) -> None:
         with b.loops(tuples) as at:
             start = target(b, at)
 
@@ -151,7 +155,7 @@ def tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | N
     is_circular = node.choice("mode", "linear", "circular") == "circular"
     fault = node.fault("a write index puts the update outside the cache")
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         position = index[axis]
         if starts is not None and is_circular:
             position = (position - b.index(starts.load(b, index[:1])) % room) % room
@@ -181,7 +185,7 @@ def max_unpool(node: Node, x: Tensor, indices: Tensor, output_shape: Tensor | No
     shape, fault = [node.size(size) for size in sizes], node.fault("an index is out of range")
     zeros = views.filled(x.dtype, [symbolic.product(shape)], 0)
 
-    def place(b: Kernel, index: Index, update: _Update) -> None:
+    def place(b: KernelBuilder, index: Index, update: _Update) -> None:
         with b.loops(x.shape) as at:
             update([b.checked_index(indices.load(b, at), zeros.size, fault, from_end=False)], x.load(b, at))
 

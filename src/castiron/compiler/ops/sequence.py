@@ -13,7 +13,8 @@ from castiron.compiler.graph.node import Node, dtype_of
 from castiron.compiler.graph.scope import Container, Item, Scope, Sizes
 from castiron.compiler.graph.signature import containers_of
 from castiron.compiler.kernels import constants, views
-from castiron.compiler.kernels.tensor import Index, Tensor
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.ops.control import subgraph
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import Expr, expr

@@ -5,9 +5,12 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
+from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels import constants, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Output, Phase, Pointwise, Procedure, Tensor
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.procedure import Output, Phase, Procedure
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops.axes import by_axis, checked_axes, listed, require_same_shape
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import INT64_MAX, LONGEST_AXIS, Expr, Size
@@ -38,7 +41,7 @@ def concat(node: Node, first: Tensor, *others: Tensor) -> Tensor:
     starts = node.scope.running_totals([x.shape[axis] for x in parts])
     shape = replaced(common, axis, starts[-1])
 
-    def element(b: Kernel, index: Index, low: int = 0, high: int = len(parts)) -> Value:
+    def element(b: KernelBuilder, index: Index, low: int = 0, high: int = len(parts)) -> Value:
         if high - low == 1:
             return parts[low].load(b, replaced(index, axis, index[axis] - starts[low]))
         middle = (low + high) // 2
@@ -54,7 +57,7 @@ def concat(node: Node, first: Tensor, *others: Tensor) -> Tensor:
 
 
 def _copy_into(result: Output, x: Tensor, axis: int, start: Expr) -> Phase:
-    def body(b: Kernel, position: Index) -> None:
+    def body(b: KernelBuilder, position: Index) -> None:
         index = [position[result.order.index(each)] for each in range(x.rank)]
         result.store(b, replaced(index, axis, index[axis] + start), x.load(b, index))
 

@@ -7,19 +7,12 @@ import numpy as np
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
+from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels import reductions, views
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import (
-    Constant,
-    Index,
-    Kernel,
-    Output,
-    Phase,
-    Pointwise,
-    Procedure,
-    Tensor,
-    unflatten,
-)
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index, unflatten
+from castiron.compiler.kernels.procedure import Output, Phase, Procedure
+from castiron.compiler.kernels.tensor import Constant, Pointwise, Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.scans import Lines
 from castiron.compiler.symbolic import ZERO, Expr, Size
@@ -30,7 +23,7 @@ from castiron.format.dtypes import DType
 class Heap:
     """Indices in one row of `items`. As a heap, it has on top the one that all the others precede."""
 
-    b: Kernel
+    b: KernelBuilder
     items: Output
     row: Index
     precedes: Callable[[Expr, Expr], Value]
@@ -71,11 +64,13 @@ class Heap:
             self.sink(item, ZERO, last)
 
 
-def _leading(rows: Index, length: Expr, count: Expr, precedes: Callable[[Kernel, Index, Expr, Expr], Value]) -> Tensor:
+def _leading(
+    rows: Index, length: Expr, count: Expr, precedes: Callable[[KernelBuilder, Index, Expr, Expr], Value]
+) -> Tensor:
     """For each row, the `count` indices below `length` that come first, in order."""
     order = Output(DType.int64, (*rows, count))
 
-    def select(b: Kernel, row: Index) -> None:
+    def select(b: KernelBuilder, row: Index) -> None:
         heap = Heap(b, order, row, lambda i, j: precedes(b, row, i, j))
         with b.when(symbolic.at_least(count, 1)):
             with b.loop(count) as i:
@@ -96,12 +91,12 @@ def is_below(a: Value, b: Value) -> Value:
     return (a < b) | (b.ne(b) & a.eq(a)) if a.dtype.kind == "f" else a < b
 
 
-def in_order(b: Kernel, first: Value, second: Value, i: Expr, j: Expr) -> Value:
+def in_order(b: KernelBuilder, first: Value, second: Value, i: Expr, j: Expr) -> Value:
     """Whether `first` is below `second`, or level with it while i is below j."""
     return is_below(first, second) | (~is_below(second, first) & b.condition(symbolic.less(i, j)))
 
 
-def _at(b: Kernel, table: Tensor, *index: Size) -> Expr:
+def _at(b: KernelBuilder, table: Tensor, *index: Size) -> Expr:
     return b.index(table.load(b, index))
 
 
@@ -116,7 +111,7 @@ def true_positions(node: Node, mask: Tensor) -> Tensor:
     (count,) = node.scope.integers(total, node.where, low=0)
     positions = Output(DType.int64, [count])
 
-    def collect(b: Kernel, index: Index) -> None:
+    def collect(b: KernelBuilder, index: Index) -> None:
         found = b.variable(b.integer(0))
         with b.loop(mask.size) as i, b.when(flags.load(b, [i])):
             positions.store(b, [b.index(found.get())], b.integer(i))
@@ -135,7 +130,7 @@ def top_k(node: Node, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
     node.require(symbolic.at_least(length, count), "k is {}, but the axis has only {} elements", count, length)
     keys, largest = views.transpose(views.reshape(x, lines.sizes), [0, 2, 1]), node.attribute("largest", 1)
 
-    def precedes(b: Kernel, row: Index, i: Expr, j: Expr) -> Value:
+    def precedes(b: KernelBuilder, row: Index, i: Expr, j: Expr) -> Value:
         first, second = keys.load(b, (*row, i)), keys.load(b, (*row, j))
         return in_order(b, second, first, i, j) if largest else in_order(b, first, second, i, j)
 
@@ -149,7 +144,7 @@ def non_zero(node: Node, x: Tensor) -> Tensor:
     """A scalar gives no rows, as specified; ONNX Runtime gives one."""
     positions = true_positions(node, x)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         result = ZERO
         for axis, i in enumerate(unflatten(b.index(positions.load(b, index[1:]), below=x.size), x.shape)):
             result = symbolic.select(symbolic.equal(index[0], axis), i, result)
@@ -159,7 +154,7 @@ def non_zero(node: Node, x: Tensor) -> Tensor:
 
 
 def _taken(x: Tensor, axis: int, positions: Tensor) -> Tensor:
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         return x.load(b, (*index[:axis], _at(b, positions, index[axis]), *index[axis + 1 :]))
 
     return Pointwise(x.dtype, (*x.shape[:axis], positions.size, *x.shape[axis + 1 :]), element)
@@ -179,7 +174,7 @@ def compress(node: Node, x: Tensor, condition: Tensor) -> Tensor:
     return _taken(x, axis, true_positions(node, usable))
 
 
-def _first_difference(b: Kernel, slices: Tensor, i: Expr, j: Expr) -> tuple[Value, Value]:
+def _first_difference(b: KernelBuilder, slices: Tensor, i: Expr, j: Expr) -> tuple[Value, Value]:
     """(whether slice i is below slice j, whether it is above) in lexicographic order, for [outer, length, inner]."""
     outer, _, inner = slices.shape
     place = b.variable(b.integer(0))
@@ -199,13 +194,13 @@ def unique(node: Node, x: Tensor) -> list[Tensor]:
     x, axis = _flat_unless_axis(node, x)
     slices, length = views.reshape(x, Lines.along(node, x.shape, axis).sizes), x.shape[axis]
 
-    def precedes(b: Kernel, row: Index, i: Expr, j: Expr) -> Value:
+    def precedes(b: KernelBuilder, row: Index, i: Expr, j: Expr) -> Value:
         below, above = _first_difference(b, slices, i, j)
         return below | (~above & b.condition(symbolic.less(i, j)))
 
     order = _leading((), length, length, precedes)
 
-    def starts_run(b: Kernel, index: Index) -> Value:
+    def starts_run(b: KernelBuilder, index: Index) -> Value:
         previous = _at(b, order, symbolic.maximum(index[0] - 1, 0))
         return _first_difference(b, slices, previous, _at(b, order, *index))[0] | b.condition(
             symbolic.equal(index[0], 0)
@@ -213,7 +208,7 @@ def unique(node: Node, x: Tensor) -> list[Tensor]:
 
     starts = true_positions(node, Pointwise(DType.bool, [length], starts_run))
 
-    def run_length(b: Kernel, index: Index) -> Value:
+    def run_length(b: KernelBuilder, index: Index) -> Value:
         following = index[0] + 1
         end = b.choose(
             symbolic.less(following, runs), lambda: sorted_starts.load(b, [following]), lambda: b.integer(length)
@@ -228,7 +223,7 @@ def unique(node: Node, x: Tensor) -> list[Tensor]:
         starts, counts = _taken(starts, 0, appearance), _taken(counts, 0, appearance)
     inverse, indices = Output(DType.int64, [length]), _taken(order, 0, starts)
 
-    def label(b: Kernel, run: Index) -> None:
+    def label(b: KernelBuilder, run: Index) -> None:
         with b.loop(_at(b, counts, *run)) as i:
             inverse.store(b, [_at(b, order, _at(b, starts, *run) + i)], b.integer(run[0]))
 

@@ -7,20 +7,13 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernels import formats, mathematics, reductions, views
-from castiron.compiler.kernels.arithmetic import integer_range
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import (
-    Combiner,
-    Index,
-    Kernel,
-    Pointwise,
-    Reduction,
-    Shape,
-    Tensor,
-    flatten,
-    unflatten,
-)
+from castiron.compiler.kernel_ir import formats, mathematics
+from castiron.compiler.kernel_ir.arithmetic import integer_range
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import reductions, views
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index, Shape, flatten, unflatten
+from castiron.compiler.kernels.tensor import Combiner, Pointwise, Reduction, Tensor
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import INT64_MAX, ZERO, Expr, Size, expr
 from castiron.format.dtypes import DType
@@ -104,14 +97,14 @@ def _pooled(
     x: Tensor,
     window: Window,
     combiner: Combiner,
-    term: Callable[[Kernel, Index, Index], Value],
+    term: Callable[[KernelBuilder, Index, Index], Value],
     padding: float,
     dtype: DType,
 ) -> Tensor:
     """Combines `term(b, index, index into x)` over each window."""
     may_overhang = bool(node.attribute("ceil_mode", 0))
 
-    def padded(b: Kernel, index: Index, position: Index) -> Value:
+    def padded(b: KernelBuilder, index: Index, position: Index) -> Value:
         source = window.source(index[2:], position)
         inside = [symbolic.at_least(i, 0) for i in source]
         for i, size, after in zip(source, x.shape[2:], window.after, strict=True):
@@ -134,13 +127,13 @@ def max_pool(node: Node, x: Tensor) -> list[Tensor]:
     if not node.wants(1):
         return [views.converted(peak, x.dtype)]
 
-    def place_of_peak(b: Kernel, index: Index, source: Index) -> Value:
+    def place_of_peak(b: KernelBuilder, index: Index, source: Index) -> Value:
         value = x.load(b, source)
         return b.select(value.eq(peak.load(b, index)) | value.ne(value), b.integer(flatten(source, x.shape)), INT64_MAX)
 
     first = _pooled(node, x, window, "min", place_of_peak, INT64_MAX, DType.int64)
 
-    def column_major(b: Kernel, index: Index) -> Value:
+    def column_major(b: KernelBuilder, index: Index) -> Value:
         source = unflatten(b.index(first.load(b, index)), x.shape)
         return b.integer(flatten((*source[:2], *source[:1:-1]), (*x.shape[:2], *x.shape[:1:-1])))
 
@@ -174,7 +167,7 @@ def average_pool(node: Node, x: Tensor) -> Tensor:
             return window.kernel[axis]
         return below(size + after) if counts_padding else below(size) - below(ZERO)
 
-    def element(b: Kernel, index: Index) -> Value:
+    def element(b: KernelBuilder, index: Index) -> Value:
         starts = window.source(index[2:], [0] * (x.rank - 2))
         count = symbolic.product(counted(axis, start) for axis, start in enumerate(starts))
         return total.load(b, index) / b.convert(b.integer(count), total.dtype)

@@ -1,12 +1,15 @@
 """Finds where in memory a kernel's body reads and writes."""
 
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Tensor, Trace
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Tensor
+from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.symbolic import Expr, Symbol
 
 
 class Accesses(Trace):
-    def __init__(self, b: Kernel) -> None:
+    def __init__(self, b: KernelBuilder) -> None:
         super().__init__(lambda tensor: tensor not in b.stored)
         self.offsets: list[tuple[Tensor, Expr]] = []
 

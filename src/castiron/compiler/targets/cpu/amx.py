@@ -9,16 +9,16 @@ from functools import cache
 from typing import Final
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels.builder import Builder
-from castiron.compiler.kernels.ir import Function, Value
-from castiron.compiler.kernels.stages import Unit
-from castiron.compiler.program.plan import Blob
+from castiron.compiler.host.plan import Blob
+from castiron.compiler.kernel_ir.builder import Builder
+from castiron.compiler.kernel_ir.ir import Function, Value
+from castiron.compiler.schedule.stages import Unit
 from castiron.compiler.symbolic import INT64_MAX, Expr, ceildiv, expr, minimum
 from castiron.compiler.targets.cpu import tiles
-from castiron.compiler.targets.cpu.panels import F32, PANEL, Packing, Right
-from castiron.compiler.targets.cpu.products import ROW_BLOCK, ProductKernel
+from castiron.compiler.targets.cpu.gemm import ROW_BLOCK, ProductKernel
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums, Tile
+from castiron.compiler.targets.panels import F32, PANEL, Packing, Right
 from castiron.format.dtypes import DType
 
 _PARTS: Final = {"highest": 3, "high": 2, "medium": 1}

@@ -10,18 +10,20 @@ from dataclasses import replace
 from typing import Final
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels import mathematics
-from castiron.compiler.kernels.arithmetic import INDEX
+from castiron.compiler.kernel_ir import mathematics
+from castiron.compiler.kernel_ir.arithmetic import INDEX
+from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.attention import WIDEST_HEAD, Attention
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.stages import Unit
-from castiron.compiler.kernels.tensor import Index, Tensor, Trace, any_index, unflatten
-from castiron.compiler.program.commands import THREADS
+from castiron.compiler.kernels.indexing import Index, any_index, unflatten
+from castiron.compiler.kernels.tensor import Tensor
+from castiron.compiler.kernels.trace import Trace
+from castiron.compiler.schedule.commands import THREADS
+from castiron.compiler.schedule.stages import Unit
 from castiron.compiler.symbolic import Expr, ceildiv, expr, maximum, minimum
 from castiron.compiler.targets.cpu import tiles, transposes
-from castiron.compiler.targets.cpu.panels import F32, PANEL, Right
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Left, Sums
+from castiron.compiler.targets.panels import F32, PANEL, Right
 from castiron.format.dtypes import DType
 
 _KEY_BLOCK: Final = 256

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernels.contraction import Contraction
-from castiron.compiler.kernels.tensor import Index, Tensor, Trace, any_index, flatten, unflatten
+from castiron.compiler.kernels.indexing import Index, any_index, flatten, unflatten
+from castiron.compiler.kernels.tensor import Tensor
+from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.symbolic import Expr, Symbol, ceildiv, maximum, minimum
-from castiron.compiler.targets.cpu.panels import PANEL
+from castiron.compiler.targets.panels import PANEL
 from castiron.format.dtypes import DType
 
 

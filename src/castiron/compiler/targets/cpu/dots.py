@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Final
 
-from castiron.compiler.kernels.builder import Builder
-from castiron.compiler.kernels.ir import Value
+from castiron.compiler.kernel_ir.builder import Builder
+from castiron.compiler.kernel_ir.ir import Value
 from castiron.format.dtypes import DType
 from castiron.format.levels import Level
 

@@ -6,27 +6,21 @@ from functools import partial
 from typing import Final
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels import formats
-from castiron.compiler.kernels.builder import Variable
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.stages import Stage, Unit, full_index, long_shape
-from castiron.compiler.kernels.tensor import (
-    Index,
-    Kernel,
-    Phase,
-    Pointwise,
-    Reduction,
-    Tensor,
-    any_index,
-    unflatten,
-)
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.builder import Variable
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index, any_index, unflatten
+from castiron.compiler.kernels.procedure import Phase
+from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
+from castiron.compiler.schedule.stages import Stage, Unit, full_index, long_shape
 from castiron.compiler.symbolic import Expr, Size, Symbol, ceildiv, expr, maximum, minimum
 from castiron.compiler.targets.cpu import transposes
 from castiron.compiler.targets.cpu.accesses import Accesses
-from castiron.compiler.targets.cpu.panels import F32, PANEL
 from castiron.compiler.targets.cpu.task import Task
+from castiron.compiler.targets.panels import F32, PANEL
 
-Body = Callable[[Kernel, Index], object]
+Body = Callable[[KernelBuilder, Index], object]
 
 _GRAIN: Final = 8192  # elements in a task: a microsecond or two, which dwarfs the cost of claiming it
 _FEW: Final = 4  # elements, such as a pixel's colours, for which a gather costs more than it saves
@@ -37,7 +31,7 @@ _SUM_BLOCK: Final = 256  # terms that one lane adds up in a row, which bounds th
 class _Axes:
     """A loop nest in which neighbouring axes are one loop wherever that saves the body from dividing."""
 
-    def __init__(self, b: Kernel, shape: Sequence[Size], body: Body) -> None:
+    def __init__(self, b: KernelBuilder, shape: Sequence[Size], body: Body) -> None:
         self._shape = tuple(map(expr, shape))
         index, trace = any_index(self._shape, "a"), Accesses(b)
         result = body(trace, index)
@@ -125,7 +119,7 @@ def phase(b: Task, step: Phase, outputs: Sequence[Tensor]) -> Expr:
     return symbolic.product(step.shape)
 
 
-def _store_element(b: Kernel, long_index: Index, unit: Unit) -> None:
+def _store_element(b: KernelBuilder, long_index: Index, unit: Unit) -> None:
     assert isinstance(unit.producer, Pointwise)
     index = full_index(unit.producer, long_index)
     unit.store(b, index, unit.producer.element(b, index))
@@ -173,7 +167,7 @@ def _transposing(b: Task, unit: Unit, axes: _Axes, along: int) -> Expr:
     return spread(b, b.number, (*outer, ceildiv(width, side), ceildiv(length, side)), work, run)
 
 
-def _accumulate(b: Kernel, reduction: Reduction, index: Index, lanes: int | None) -> Value:
+def _accumulate(b: KernelBuilder, reduction: Reduction, index: Index, lanes: int | None) -> Value:
     """With `lanes`, the terms are taken that many at a time, and the result is still a vector."""
     axes = _Axes(b, reduction.extents, lambda b, position: reduction.term(b, index, position))
     *outer, length = axes.extents or [symbolic.ONE]
@@ -214,7 +208,7 @@ def across_results(b: Task, unit: Unit) -> Expr:
     reduction = unit.producer
     assert isinstance(reduction, Reduction)
 
-    def body(b: Kernel, long_index: Index) -> None:
+    def body(b: KernelBuilder, long_index: Index) -> None:
         index = full_index(reduction, long_index)
         unit.store(b, index, _accumulate(b, reduction, index, None))
 
@@ -225,7 +219,7 @@ def row_by_row(b: Task, stage: Stage) -> Expr:
     rows = stage.rows
     assert rows is not None
 
-    def body(b: Kernel, row: Index) -> None:
+    def body(b: KernelBuilder, row: Index) -> None:
         for unit in stage.units:
             if isinstance(unit.producer, Reduction):
                 index = full_index(unit.producer, row)
@@ -238,7 +232,7 @@ def row_by_row(b: Task, stage: Stage) -> Expr:
     return spread(b, b.number, rows, symbolic.total(map(symbolic.product, lengths)), lambda row: body(b, row))
 
 
-def _store_row(b: Kernel, unit: Unit, row: Index) -> None:
+def _store_row(b: KernelBuilder, unit: Unit, row: Index) -> None:
     axes = _Axes(b, long_shape(unit.producer)[len(row) :], lambda b, rest: _store_element(b, (*row, *rest), unit))
     if not axes.extents:
         _store_element(b, row, unit)

@@ -7,8 +7,11 @@ from collections.abc import Collection, Sequence
 from typing import Final
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels.stages import Unit, full_index, long_axes, long_shape
-from castiron.compiler.kernels.tensor import Index, Kernel, Reduction, Tensor, Trace
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Reduction, Tensor
+from castiron.compiler.kernels.trace import Trace
+from castiron.compiler.schedule.stages import Unit, full_index, long_axes, long_shape
 from castiron.compiler.symbolic import Expr, Size, ceildiv, expr, minimum
 from castiron.compiler.targets.cpu import prefetch
 from castiron.compiler.targets.cpu.loops import spread
@@ -50,7 +53,7 @@ def across_neighbours(b: Task, unit: Unit) -> Expr:
         for slot, total in enumerate(totals):
             b.store_vector(results, (first_slot + slot) * b.width, total.get())
 
-    def newest(b: Kernel, long_index: Index) -> None:
+    def newest(b: KernelBuilder, long_index: Index) -> None:
         """The part of a window that no earlier one has, and the result."""
         index = full_index(reduction, long_index)
         unit.store(b, index, reduction.term(b, index, tuple(size - 1 for size in reduction.extents)))

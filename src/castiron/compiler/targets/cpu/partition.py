@@ -6,12 +6,12 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernels.contraction import Contraction
-from castiron.compiler.kernels.tensor import unflatten
-from castiron.compiler.program.commands import THREADS
+from castiron.compiler.kernels.indexing import unflatten
+from castiron.compiler.schedule.commands import THREADS
 from castiron.compiler.symbolic import Expr, Size, ceildiv, maximum, minimum, select
-from castiron.compiler.targets.cpu.panels import PANEL
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Tile
+from castiron.compiler.targets.panels import PANEL
 
 _TASKS_PER_THREAD: Final = 2
 

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Final
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels.builder import Builder
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Kernel, Shape, any_index
+from castiron.compiler.kernel_ir.builder import Builder
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index, Shape, any_index
 from castiron.compiler.symbolic import Size, Symbol, ceildiv
 from castiron.compiler.targets.cpu.accesses import Accesses
 
@@ -19,7 +20,9 @@ def fetch_run(b: Builder, pointer: Value, start: Size, count: Size) -> None:
         b.prefetch(pointer, start + line * per_line, level=2)
 
 
-def fetch_row(b: Kernel, shape: Shape, body: Callable[[Kernel, Index], object], first: Index, count: Size) -> None:
+def fetch_row(
+    b: KernelBuilder, shape: Shape, body: Callable[[KernelBuilder, Index], object], first: Index, count: Size
+) -> None:
     """What `body` touches at `count` indices along the last axis, leaving out what other rows touch too."""
     index, trace = any_index(shape, "p"), Accesses(b)
     body(trace, index)

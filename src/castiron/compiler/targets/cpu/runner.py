@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 from typing import Final
 
-from castiron.compiler.targets.cpu.link import link
-from castiron.compiler.targets.cpu.llvm import compile_object
+from castiron.compiler.targets.llvm.link import link
+from castiron.compiler.targets.llvm.objects import compile_object
 from castiron.format import runner
 from castiron.format.levels import LEVELS
 

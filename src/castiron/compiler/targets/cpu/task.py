@@ -3,12 +3,14 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from castiron.compiler.kernels.arithmetic import INDEX
-from castiron.compiler.kernels.builder import NotVectorizableError
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Constant, Index, Kernel, Tensor
-from castiron.compiler.program.commands import Dispatch
-from castiron.compiler.program.plan import Blob
+from castiron.compiler.host.plan import Blob
+from castiron.compiler.kernel_ir.arithmetic import INDEX
+from castiron.compiler.kernel_ir.builder import NotVectorizableError
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Constant, Tensor
+from castiron.compiler.schedule.commands import Dispatch
 from castiron.compiler.symbolic import INT64_MAX, Expr, Size
 from castiron.compiler.targets.cpu import tied
 from castiron.format.levels import Level
@@ -23,7 +25,7 @@ class Context:
     tied: Mapping[Tensor, Blob]  # tables that are read from these panels
 
 
-class Task(Kernel):
+class Task(KernelBuilder):
     """Builds what one task does. `number` is which task it is."""
 
     def __init__(self, context: Context, width: int) -> None:

@@ -6,14 +6,16 @@ from typing import Final
 
 import numpy as np
 
-from castiron.compiler.kernels import constants, formats
-from castiron.compiler.kernels.builder import Builder
+from castiron.compiler.host.plan import Blob
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.builder import Builder
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import constants
 from castiron.compiler.kernels.contraction import Contraction
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.tensor import Index, Tensor
-from castiron.compiler.program.outlines import Outline
-from castiron.compiler.program.plan import Blob
-from castiron.compiler.targets.cpu.panels import F32, PANEL
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Tensor
+from castiron.compiler.schedule.kernel_cache import Outline
+from castiron.compiler.targets.panels import F32, PANEL
 from castiron.format.dtypes import DType
 
 _SMALLEST: Final = 1 << 16  # elements; a row is slower to read from panels, so the saving must be worth it

@@ -6,13 +6,13 @@ from functools import cache
 from typing import Final
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels.arithmetic import INDEX
-from castiron.compiler.kernels.builder import Builder, Variable
-from castiron.compiler.kernels.ir import Function, Value
+from castiron.compiler.kernel_ir.arithmetic import INDEX
+from castiron.compiler.kernel_ir.builder import Builder, Variable
+from castiron.compiler.kernel_ir.ir import Function, Value
 from castiron.compiler.symbolic import INT64_MAX, Expr, Size
 from castiron.compiler.targets.cpu import dots
-from castiron.compiler.targets.cpu.panels import F32, PANEL, Packing, Right, widened_steps
 from castiron.compiler.targets.cpu.task import Task
+from castiron.compiler.targets.panels import F32, PANEL, Packing, Right, widened_steps
 from castiron.format.dtypes import DType
 from castiron.format.levels import Level
 

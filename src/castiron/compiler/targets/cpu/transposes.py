@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import cache
 
-from castiron.compiler.kernels.builder import Builder
-from castiron.compiler.kernels.ir import Function, Value
+from castiron.compiler.kernel_ir.builder import Builder
+from castiron.compiler.kernel_ir.ir import Function, Value
 from castiron.compiler.symbolic import INT64_MAX, Expr, Size, less, minimum
-from castiron.compiler.targets.cpu.panels import F32, PANEL
 from castiron.compiler.targets.cpu.task import Task
+from castiron.compiler.targets.panels import F32, PANEL
 
 
 def into_panel(b: Task, rows: Value, panel: Value, width: Size) -> None:

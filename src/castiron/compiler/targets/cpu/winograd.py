@@ -13,20 +13,22 @@ from typing import Final
 import numpy as np
 
 from castiron.compiler import symbolic
+from castiron.compiler.host.plan import Blob
+from castiron.compiler.kernel_ir.arithmetic import INDEX
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernel_ir.operations import Array
 from castiron.compiler.kernels import constants
-from castiron.compiler.kernels.arithmetic import INDEX
 from castiron.compiler.kernels.contraction import Contraction
-from castiron.compiler.kernels.ir import Value
-from castiron.compiler.kernels.semantics import Array
-from castiron.compiler.kernels.stages import Unit
-from castiron.compiler.kernels.tensor import Index, Tensor, Trace, any_index, unflatten
-from castiron.compiler.program.plan import Blob
+from castiron.compiler.kernels.indexing import Index, any_index, unflatten
+from castiron.compiler.kernels.tensor import Tensor
+from castiron.compiler.kernels.trace import Trace
+from castiron.compiler.schedule.stages import Unit
 from castiron.compiler.symbolic import Expr, Size, Symbol, ceildiv, minimum, select
 from castiron.compiler.targets.cpu import tiles
-from castiron.compiler.targets.cpu.panels import F32, PANEL, Right
 from castiron.compiler.targets.cpu.partition import Partition, Rows
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
+from castiron.compiler.targets.panels import F32, PANEL, Right
 from castiron.format.dtypes import DType
 
 PLACES: Final = 16

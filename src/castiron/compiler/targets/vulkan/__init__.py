@@ -1,1 +1,1 @@
-"""The Vulkan back end: schedules for GPUs, and SPIR-V."""
+"""The Vulkan target, which writes the GPU's kernels as SPIR-V."""

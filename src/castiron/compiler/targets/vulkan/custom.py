@@ -11,7 +11,10 @@ from typing import Any
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node, dtype_of
 from castiron.compiler.kernels import views
-from castiron.compiler.kernels.tensor import Output, Phase, Pointwise, Procedure, Read, Tensor, any_index
+from castiron.compiler.kernels.fusion import Read
+from castiron.compiler.kernels.indexing import any_index
+from castiron.compiler.kernels.procedure import Output, Phase, Procedure
+from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.symbolic import Expr, Size, ceildiv, expr
 from castiron.errors import CompileError
 from castiron.format import spirv

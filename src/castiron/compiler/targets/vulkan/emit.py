@@ -19,11 +19,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Final
 
-from castiron.compiler.kernels.arithmetic import BOOL, INDEX
-from castiron.compiler.kernels.ir import Function, Instruction, Value, walk
+from castiron.compiler.kernel_ir.arithmetic import BOOL, INDEX
+from castiron.compiler.kernel_ir.ir import Function, Instruction, Value, walk
+from castiron.compiler.targets.gpu.indices import SHORT, is_short, unwidened
 from castiron.compiler.targets.vulkan import operations
 from castiron.compiler.targets.vulkan.assembler import Assembler, Id
-from castiron.compiler.targets.vulkan.indices import SHORT, is_short, unwidened
 from castiron.compiler.targets.vulkan.words import BuiltIn, Capability, Decoration, Op, Scope, Semantics, Storage
 from castiron.format import spirv
 from castiron.format.dtypes import DType

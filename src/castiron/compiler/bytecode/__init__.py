@@ -1,0 +1,1 @@
+"""Builds, optimises and lays out a module's bytecode and constants."""

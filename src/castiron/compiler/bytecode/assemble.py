@@ -1,0 +1,277 @@
+"""Turns the plans of a model's exports into a module, through the public builder."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Final
+
+from castiron.compiler.bytecode.builder import ExecBuilder
+from castiron.compiler.bytecode.module import Module
+from castiron.compiler.bytecode.packing import BufferLimits
+from castiron.compiler.bytecode.scalars import ScalarEmitter
+from castiron.compiler.bytecode.selection import TYPED_BUILTINS
+from castiron.compiler.host import plan
+from castiron.compiler.host.state_pairs import carried_values
+from castiron.compiler.symbolic import Expr
+from castiron.errors import CompileError
+from castiron.format.bytecode import Arg
+from castiron.format.native import ALIGNMENT, Operand, Space, Variant
+from castiron.format.opcodes import INT64_MAX
+from castiron.format.program import Port, parameter_types
+from castiron.format.signatures import BUILTIN_PREFIX, BUILTINS, INT, TENSOR, VM
+
+_RETURN_NEW_MEMORY: Final = frozenset(BUILTIN_PREFIX + name for name in ("grow", "sequence_concat", "stack"))
+
+
+def assemble(
+    exports: Sequence[plan.Export],
+    variants: Sequence[Variant],
+    sizes: Sequence[plan.SizeFunction],
+    blobs: Sequence[plan.Blob],
+    *,
+    state: Mapping[str, str],
+    optimize: bool,
+    strip: bool,
+    buffer_size: int = INT64_MAX,
+) -> Module:
+    """In `variants`, the ordinal of an operand in Space.CONSTANT indexes `blobs`.
+
+    No constant buffer has more than `buffer_size` bytes, unless one constant alone needs more.
+    """
+    if not exports:
+        raise CompileError("there is no model to compile", fix="give at least one")
+    carried = carried_values(exports, state)
+    builder = ExecBuilder()
+
+    @functools.cache
+    def constant(blob: plan.Blob) -> Arg:
+        nonlocal buffer_size
+        array = blob.produce()
+        buffer_size = max(buffer_size, array.nbytes + -array.nbytes % ALIGNMENT)
+        assert (array.dtype, array.shape) == (blob.dtype.numpy, blob.shape), f"{blob.source} is not as declared"
+        return builder.convert_constant(array, "device", source=blob.source)
+
+    inputs = [port for export in exports for port in export.inputs if port.name in carried.values()]
+    initial = {port.name: constant(port.default) for port in reversed(inputs) if port.default}
+    variables = {
+        name: builder.declare_global(name, initial.get(name)) for name in dict.fromkeys(p.name for p in inputs)
+    }
+    internal = {each.name for each in sizes} | {each.function for v in variants for each in v.command_lists}
+    for export in exports:
+        if export.name in internal:
+            raise CompileError(f"the compiler needs the name {export.name!r} for itself", fix="rename that export")
+        _ExportEmitter(builder, export, constant, variables).emit(carried)
+    for function in sizes:
+        _emit_sizes(builder, function)
+    for variant in variants:
+        builder.add_variant(_with_pooled_constants(variant, lambda index: constant(blobs[index]).value))
+    return builder.get(optimize=optimize, strip=strip, limits=BufferLimits(max_allocation=buffer_size))
+
+
+def _emit_sizes(builder: ExecBuilder, function: plan.SizeFunction) -> None:
+    count = len(function.parameters)
+    with builder.function(function.name, count, param_types=[INT] * count, export=False):
+        scalars = ScalarEmitter(builder, count)
+        for index, symbol in enumerate(function.parameters):
+            scalars.bind(symbol, builder.r(index))
+        builder.emit_ret(scalars.builtin("make_shape", *map(scalars.emit, function.results)))
+
+
+def _with_pooled_constants(variant: Variant, pooled: Callable[[int], int]) -> Variant:
+    def operand(each: Operand) -> Operand:
+        return replace(each, ordinal=pooled(each.ordinal)) if each.space == Space.CONSTANT else each
+
+    lists = [
+        replace(each, commands=tuple(replace(c, operands=tuple(map(operand, c.operands))) for c in each.commands))
+        for each in variant.command_lists
+    ]
+    return replace(variant, command_lists=tuple(lists))
+
+
+class _ExportEmitter:
+    def __init__(
+        self,
+        builder: ExecBuilder,
+        export: plan.Export,
+        constant: Callable[[plan.Blob], Arg],
+        variables: Mapping[str, Arg],
+    ) -> None:
+        self._builder = builder
+        self._export = export
+        self._constant = constant
+        self._variables = variables
+        self._scalars = ScalarEmitter(builder, len(export.inputs))
+        self._slots: dict[plan.Slot, Arg] = {}
+        # For a tensor that is certainly this call's own: the allocations that it may be, or be a view of.
+        self._memory: dict[plan.Slot, frozenset[plan.Slot]] = {}
+        calls = (step for step in export.body.steps if isinstance(step, plan.Call))
+        self._growing = {call.arguments[0] for call in calls if call.function == BUILTIN_PREFIX + "grow"}
+
+    def emit(self, carried: Mapping[str, str]) -> None:
+        builder, export, builtin = self._builder, self._export, self._scalars.builtin
+        inputs = tuple(self._input_port(port) for port in export.inputs)
+        names = [port.name for port in inputs if port.state < 0]
+        with builder.function(export.name, len(names), names, param_types=parameter_types(inputs)):
+            registers = map(builder.r, range(len(names)))
+            for port, slot in zip(inputs, export.parameters, strict=True):
+                if port.state < 0:
+                    self._slots[slot] = next(registers)
+                else:
+                    value = builtin("load_global", self._variables[port.name])
+                    is_tensor = not port.containers and slot not in self._growing
+                    self._slots[slot] = builtin("to_tensor", value) if is_tensor else value
+            self._steps(export.body)
+            results = list(zip(export.outputs, self._owned_results(), strict=True))
+            for output, value in results:
+                if output.name in carried:
+                    builder.emit_call(BUILTIN_PREFIX + "store_global", [self._variables[carried[output.name]], value])
+            builder.emit_ret(builtin("make_tuple", *(value for output, value in results if output.name not in carried)))
+        outputs = [Port(p.name, p.dtype, p.shape, p.containers) for p in export.outputs if p.name not in carried]
+        builder.reflect(export.name, inputs, outputs, export.metadata)
+
+    def _input_port(self, port: plan.Port) -> Port:
+        initializer = self._constant(port.default).value if port.default else -1
+        state = self._variables[port.name].value if port.name in self._variables else -1
+        return Port(port.name, port.dtype, port.shape, port.containers, initializer, state)
+
+    def _owned_results(self) -> list[Arg]:
+        """Results that share memory with nothing else."""
+        taken: set[plan.Slot] = set()
+        results = []
+        for slot in self._export.body.results:
+            if slot in self._memory and taken.isdisjoint(self._memory[slot]):
+                taken |= self._memory[slot]
+                results.append(self._slots[slot])
+            else:
+                results.append(self._scalars.builtin("clone", self._slots[slot]))
+        return results
+
+    def _steps(self, block: plan.Block) -> None:
+        for step in block.steps:
+            self._step(step)
+
+    def _step(self, step: plan.Step) -> None:
+        builder, scalars, slots = self._builder, self._scalars, self._slots
+        match step:
+            case plan.Allocate(result) if result in slots:
+                pass  # kernels add to a buffer that a builtin gave
+            case plan.Allocate(result, dtype, shape):
+                with builder.location(result.name):
+                    slots[result] = scalars.builtin("allocate", builder.vm_state(), dtype, *map(scalars.emit, shape))
+                self._memory[result] = frozenset((result,))
+            case plan.LoadConstant(result, blob):
+                slots[result] = self._constant(blob)
+            case plan.BindShape(tensor, symbols):
+                query = "size_of" if tensor in self._growing else "dim"
+                for axis, symbol in enumerate(symbols):
+                    if symbol is not None:
+                        scalars.bind(symbol, scalars.builtin(query, slots[tensor], axis))
+            case plan.BindValues(tensor, symbols):
+                for index, symbol in enumerate(symbols):
+                    scalars.bind(symbol, scalars.builtin("element", slots[tensor], index))
+            case plan.Require(condition, where, cause, values):
+                with builder.location(where):
+                    args = [scalars.emit(condition), cause, *map(scalars.emit, values)]
+                    builder.emit_call(BUILTIN_PREFIX + "require", args)
+            case plan.Launch(function, tensors, integers):
+                builder.declare_function(
+                    function, "native", param_types=[TENSOR] * len(tensors) + [INT] * len(integers)
+                )
+                builder.emit_call(function, [*(slots[each] for each in tensors), *map(scalars.emit, integers)])
+            case plan.Call():
+                self._call(step)
+            case plan.If():
+                self._if(step)
+            case plan.Loop():
+                self._loop(step)
+
+    def _call(self, step: plan.Call) -> None:
+        builder, scalars = self._builder, self._scalars
+        args = [
+            self._slots[each] if isinstance(each, plan.Slot) else scalars.emit(each) if isinstance(each, Expr) else each
+            for each in step.arguments
+        ]
+        if step.function in BUILTINS and BUILTINS[step.function].parameters[:1] == (VM,):
+            args.insert(0, builder.vm_state())
+        values = [scalars.fresh()]
+        if step.function in BUILTINS or step.function in TYPED_BUILTINS:
+            builder.emit_call(step.function, args, values[0])
+        else:
+            builder.declare_function(step.function, "import")
+            # Copies go both ways: the host may change what it is given, and may reuse what it returns.
+            given = [scalars.builtin("clone", each) if isinstance(each, Arg) else each for each in args]
+            if step.keywords:
+                given.append(scalars.builtin("make_keywords", *(each for pair in step.keywords for each in pair)))
+            builder.emit_call(step.function, given, values[0])
+            results = scalars.builtin("expect_results", values[0], len(step.results), step.function)
+            values = [
+                scalars.builtin("clone", scalars.builtin("tuple_getitem", results, index))
+                for index in range(len(step.results))
+            ]
+        for result, value in zip(step.results, values, strict=True):
+            if not isinstance(result, plan.Slot):
+                scalars.bind(result, value)
+                continue
+            self._slots[result] = value
+            if step.function in _RETURN_NEW_MEMORY:
+                self._memory[result] = frozenset((result,))
+            elif step.function == BUILTIN_PREFIX + "reshape":
+                self._share_memory(result, step.arguments[:1])
+
+    def _share_memory(self, slot: plan.Slot, sources: Sequence[object]) -> None:
+        known = [self._memory[each] for each in sources if isinstance(each, plan.Slot) and each in self._memory]
+        if len(known) == len(sources):
+            self._memory[slot] = frozenset().union(*known)
+
+    def _if(self, step: plan.If) -> None:
+        builder = self._builder
+        results = [self._scalars.fresh() for _ in step.results]
+        to_otherwise = self._jump_forward(self._scalars.emit(step.condition))
+        self._branch(step.then, results)
+        to_end = self._jump_forward()
+        builder.patch_jump(to_otherwise)
+        self._branch(step.otherwise, results)
+        builder.patch_jump(to_end)
+        self._slots.update(zip(step.results, results, strict=True))
+        for result, *sources in zip(step.results, step.then.results, step.otherwise.results, strict=True):
+            self._share_memory(result, sources)
+
+    def _branch(self, block: plan.Block, results: Sequence[Arg]) -> None:
+        with self._scalars.scope():
+            self._steps(block)
+            self._assign(results, [self._slots[each] for each in block.results])
+
+    def _loop(self, step: plan.Loop) -> None:
+        builder, scalars = self._builder, self._scalars
+        trips = None if step.trips is None else scalars.emit(step.trips)
+        counter, proceed, *carried = (scalars.fresh() for _ in range(2 + len(step.carried)))
+        first = [builder.imm(0), scalars.emit(step.start), *(self._slots[each] for each in step.initial)]
+        self._assign([counter, proceed, *carried], first)
+        top = builder.position
+        exits = [self._jump_forward(proceed)]
+        if trips is not None:
+            exits.append(self._jump_forward(scalars.builtin("less", counter, trips)))
+        with scalars.scope():
+            scalars.bind(step.counter, counter)
+            self._slots.update(zip(step.carried, carried, strict=True))
+            self._steps(step.body)
+            following = [scalars.builtin("add", counter, 1), scalars.emit(step.proceed)]
+            following += [self._slots[each] for each in step.body.results]
+            # Through temporaries, since the body may hand its values on in another order.
+            self._assign([counter, proceed, *carried], [scalars.builtin("copy", each) for each in following])
+        builder.emit_goto(top - builder.position)
+        for position in exits:
+            builder.patch_jump(position)
+        self._slots.update(zip(step.results, carried, strict=True))
+
+    def _jump_forward(self, unless: Arg | None = None) -> int:
+        """The position of a jump whose target is still to be patched."""
+        if unless is None:
+            self._builder.emit_goto(1)
+        else:
+            self._builder.emit_if(unless, 1)
+        return self._builder.position - 1
+
+    def _assign(self, registers: Sequence[Arg], values: Sequence[Arg]) -> None:
+        for register, value in zip(registers, values, strict=True):
+            self._builder.emit_call(BUILTIN_PREFIX + "copy", [value], register)

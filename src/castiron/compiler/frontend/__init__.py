@@ -1,0 +1,1 @@
+"""ONNX in: reads a model, and walks its nodes through their lowerings."""

@@ -1,0 +1,1 @@
+"""What the virtual machine does around the kernels, before it becomes bytecode."""

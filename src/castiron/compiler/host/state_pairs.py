@@ -1,0 +1,85 @@
+"""Works out which outputs and inputs the `state` option pairs up."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from castiron.compiler.host.plan import Export, Port
+from castiron.errors import CompileError
+
+
+def targets_of(output: str, state: Mapping[str, str]) -> set[str]:
+    """The inputs that the option sends an output to."""
+    return {name for pair in _pairs(state) if (name := _target(output, *pair)) is not None}
+
+
+def carried_values(exports: Sequence[Export], state: Mapping[str, str]) -> dict[str, str]:
+    """The input that each matching output becomes in the next call."""
+    carried: dict[str, str] = {}
+    outputs = list(dict.fromkeys(port.name for export in exports for port in export.outputs))
+    inputs = list(dict.fromkeys(port.name for export in exports for port in export.inputs))
+    for pattern, template in _pairs(state):
+        where = f"state {pattern!r}: {template!r}"
+        matches = {output: name for output in outputs if (name := _target(output, pattern, template)) is not None}
+        if not matches:
+            raise CompileError("it matches no output", where=where, fix=f"the outputs are {_some(outputs)}")
+        for output, name in matches.items():
+            if name not in inputs:
+                fix = f"the inputs are {_some(inputs)}"
+                raise CompileError(f"output {output!r} has no input {name!r} to go to", where=where, fix=fix)
+            if carried.setdefault(output, name) != name:
+                raise CompileError(f"output {output!r} already goes to {carried[output]!r}", where=where)
+    _check_ports(exports, carried)
+    return carried
+
+
+def _pairs(state: Mapping[str, str]) -> list[tuple[str, str]]:
+    if not (isinstance(state, Mapping) and all(isinstance(name, str) for pair in state.items() for name in pair)):
+        fix = 'write it as in {"present.*": "past_key_values.*"}'
+        raise CompileError("it must be a dict from outputs' names to inputs' names", where="state", fix=fix)
+    for pattern, template in state.items():
+        if pattern.count("*") != template.count("*"):
+            where = f"state {pattern!r}: {template!r}"
+            raise CompileError("the two sides have different numbers of *", where=where, fix="give each the same")
+    return list(state.items())
+
+
+def _target(output: str, pattern: str, template: str) -> str | None:
+    match = re.fullmatch("(.*)".join(map(re.escape, pattern.split("*"))), output, re.DOTALL)
+    if match is None:
+        return None
+    return "".join(a + b for a, b in zip(template.split("*"), (*match.groups(), ""), strict=True))
+
+
+def _check_ports(exports: Sequence[Export], carried: Mapping[str, str]) -> None:
+    ports: dict[str, list[Port]] = {name: [] for name in carried.values()}
+    for export in exports:
+        stored = [port for port in export.outputs if port.name in carried]
+        targets = [carried[port.name] for port in stored]
+        for port, target in zip(stored, targets, strict=True):
+            if targets.count(target) > 1:
+                raise CompileError(f"several outputs go to input {target!r}", where="state", fix="keep only one")
+            ports[target].append(port)
+        for port in export.inputs:
+            if port.name in ports:
+                ports[port.name].append(port)
+    for first, *others in ports.values():
+        for other in others:
+            if not _compatible(first, other):
+                found = " and ".join(
+                    f"{each.name!r} is {each.dtype}{list(each.shape or ())}" for each in (first, other)
+                )
+                raise CompileError(found, where="state", fix="pair only values of the same type and shape")
+
+
+def _compatible(a: Port, b: Port) -> bool:
+    if a.dtype != b.dtype or a.containers.count("sequence") != b.containers.count("sequence"):
+        return False
+    if a.shape is None or b.shape is None:
+        return True
+    return len(a.shape) == len(b.shape) and all(
+        x == y for x, y in zip(a.shape, b.shape, strict=True) if isinstance(x, int) and isinstance(y, int)
+    )
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8)

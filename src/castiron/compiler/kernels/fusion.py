@@ -1,0 +1,155 @@
+"""What every tensor has, and the builder that reads one: from memory, or fused, by calling its index function."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Final, TypeAlias
+
+from castiron.compiler import symbolic
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.builder import Builder
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernel_ir.operations import Array
+from castiron.compiler.kernels.indexing import Index, Shape, flatten
+from castiron.compiler.symbolic import Expr, Size, expr
+from castiron.format.dtypes import DType
+
+Element: TypeAlias = Callable[["KernelBuilder", Index], Value]
+_serials: Final = itertools.count(step=2)
+
+
+def next_serial() -> int:
+    """Only their order matters: a tensor's is above those of all that it reads."""
+    return next(_serials)
+
+
+class Tensor:
+    element: Element | None = None  # its index function, if a reader may compute it by calling one
+    reads: tuple[Read, ...] = ()
+    cost = 0  # instructions for one element, apart from its reads
+    is_view = False  # its elements are another tensor's, unchanged
+    is_compressed = False  # weights that are decoded wherever they are read, so that they stay small
+    narrowed: Element | None = None  # reads it, once only a slice of it is computed
+    constant_size: int | None = None  # if `constants.evaluate` can compute it: the most elements that went into it
+    evaluated: Array | None = None  # what that gave, if it is small
+
+    def __init__(self, dtype: DType, shape: Iterable[Size], order: Iterable[int] | None = None) -> None:
+        self.dtype = dtype
+        self.memory_type = dtype  # wider for a temporary of 16-bit floats, once storage is chosen
+        self.shape: Shape = tuple(map(expr, shape))
+        self.rank = len(self.shape)
+        self.order = tuple(range(self.rank) if order is None else order)  # its axes in memory, outermost first
+        self.serial = next_serial()
+        self.source = ""  # the node that it came from
+
+    def load(self, b: KernelBuilder, index: Iterable[Size]) -> Value:
+        """The element, as a value of `formats.compute_type(dtype)`. The index must be in range unless masked off."""
+        if self.narrowed is not None and not b.has_at_hand(self):
+            return self.narrowed(b, tuple(map(expr, index)))
+        return b.read(self, tuple(symbolic.ZERO if n == 1 else expr(i) for i, n in zip(index, self.shape, strict=True)))
+
+    def known_at(self, index: Index) -> float | None:
+        """The element, if it can go into the code as a number."""
+        return None
+
+    @cached_property
+    def size(self) -> Expr:
+        return symbolic.product(self.shape)
+
+    @cached_property
+    def static_shape(self) -> tuple[int, ...] | None:
+        return None if any(size.constant is None for size in self.shape) else tuple(map(int, self.shape))
+
+    @property
+    def is_row_major(self) -> bool:
+        axes = [axis for axis in self.order if self.shape[axis] != 1]
+        return axes == sorted(axes)
+
+    def offset(self, index: Index) -> Expr:
+        return flatten([index[axis] for axis in self.order], [self.shape[axis] for axis in self.order])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__} {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Read:
+    tensor: Tensor
+    index: Index
+    masked: bool
+    nested: bool  # in a loop or a branch
+
+
+def ancestry(tensors: Iterable[Tensor], follows: Callable[[Tensor], bool] = lambda tensor: True) -> list[Tensor]:
+    """These tensors and all that they read, sources first. It stops at those that `follows` refuses."""
+    found, pending = set(), list(tensors)
+    while pending:
+        tensor = pending.pop()
+        if tensor not in found:
+            found.add(tensor)
+            if follows(tensor):
+                pending += [read.tensor for read in tensor.reads]
+    return sorted(found, key=lambda tensor: tensor.serial)
+
+
+class KernelBuilder(Builder):
+    """A builder that reads tensors: those in `stored` from memory, and the others by calling their functions."""
+
+    def __init__(self, width: int = 1, stored: Collection[Tensor] = ()) -> None:
+        super().__init__(width)
+        self.stored = stored
+        self.writes: Collection[Tensor] = ()  # what may change between two reads
+        self._given: Mapping[Tensor, Value] = {}
+        self._inlined: Collection[Tensor] = ()
+
+    @contextmanager
+    def given(self, values: Mapping[Tensor, Value], through: Collection[Tensor] = ()) -> Iterator[None]:
+        """Reads of these tensors give these values. With `through`, only those see them, and are computed afresh."""
+        outer = self._given, self._inlined, self._known
+        self._given, self._inlined = dict(values), through
+        self._known = self._known.new_child()
+        yield
+        self._given, self._inlined, self._known = outer
+
+    def has_at_hand(self, tensor: Tensor) -> bool:
+        """Whether it is given, or follows from what is. It is then whole here, however little others read of it."""
+        return tensor in self._given or tensor in self._inlined
+
+    def read(self, tensor: Tensor, index: Index) -> Value:
+        if tensor in self._given:
+            return self._given[tensor]
+        if tensor in self.writes:
+            return self.fetch(tensor, index)
+        key = (tensor, index, self._lanes.masks, self._lanes.tail, id(self._given) if self._given else None)
+        value: Value | None = self._known.get(key)
+        if value is None:
+            value = self._known[key] = self._read_anew(tensor, index)
+        return value
+
+    def _read_anew(self, tensor: Tensor, index: Index) -> Value:
+        if tensor.size == 0:
+            return self.constant(0, formats.compute_type(tensor.dtype))
+        if (known := tensor.known_at(index)) is not None:
+            return self.constant(known, formats.compute_type(tensor.dtype))
+        if tensor.element is None or not (tensor in self._inlined or self.computes(tensor)):
+            return self.fetch(tensor, index)
+        if self._inlined and tensor not in self._inlined:  # it may read a given tensor at another index
+            with self.given({}):
+                return tensor.element(self, index)
+        return tensor.element(self, index)
+
+    def computes(self, tensor: Tensor) -> bool:
+        return tensor not in self.stored
+
+    def pointer(self, tensor: Tensor) -> Value:
+        return self.parameter(tensor, formats.storage_type(tensor.memory_type), is_pointer=True)
+
+    def fetch(self, tensor: Tensor, index: Index) -> Value:
+        return formats.decode(self, self.load(self.pointer(tensor), tensor.offset(index)), tensor.memory_type)
+
+    def write(self, tensor: Tensor, index: Index, value: Value) -> None:
+        self.store(self.pointer(tensor), tensor.offset(index), formats.encode(self, value, tensor.memory_type))

@@ -1,0 +1,1 @@
+"""ONNX Runtime's own operators, which mean what its kernels do."""

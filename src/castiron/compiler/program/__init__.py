@@ -1,1 +1,0 @@
-"""The program around the kernels: memory plans, command lists, constants and bytecode."""

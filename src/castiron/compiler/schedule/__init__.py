@@ -1,0 +1,1 @@
+"""Decides what is stored, what each kernel computes, and when it runs. It knows no target."""

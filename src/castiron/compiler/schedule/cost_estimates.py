@@ -1,0 +1,52 @@
+"""How much each command computes and moves, which `castiron bench --profile` divides by its time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+from castiron.compiler import symbolic
+from castiron.compiler.host.plan import Blob
+from castiron.compiler.kernels.attention import Attention
+from castiron.compiler.kernels.contraction import Contraction
+from castiron.compiler.kernels.tensor import Tensor
+from castiron.compiler.schedule.commands import Dispatch
+from castiron.compiler.schedule.stages import Stage
+from castiron.compiler.symbolic import Expr
+
+_SMALL_TABLE: Final = 4096  # elements; these count in full, which keeps the expressions short
+
+
+def work_of(stage: Stage, dispatches: Sequence[Dispatch]) -> Iterator[Expr]:
+    """Each dispatch's operations and then its bytes.
+
+    The operations are those of the stage's products by their definition, however few a kernel gets by with. They go
+    to the dispatch that has the most constants, which is the one that multiplies.
+    """
+    operations = sum((_operations(unit.producer) for unit in stage.units), symbolic.ZERO)
+    main = max(reversed(dispatches), key=lambda each: sum(isinstance(x, Blob) for x in each.operands), default=None)
+    for dispatch in dispatches:
+        yield operations if dispatch is main else symbolic.ZERO
+        yield _traffic(dispatch, reads_all=operations != 0)
+
+
+def _operations(producer: Tensor) -> Expr:
+    if isinstance(producer, Contraction):
+        return 2 * math.prod(producer.depth, start=producer.size)
+    if isinstance(producer, Attention):
+        return 2 * (producer.queries.size + producer.size) * producer.keys.shape[-2]
+    return symbolic.ZERO
+
+
+def _traffic(dispatch: Dispatch, *, reads_all: bool) -> Expr:
+    """Every operand once. Outside products, a table gives no more elements than the variable operands have."""
+    tensors = [x for x in dispatch.operands if isinstance(x, Tensor)]
+    variable = [x for x in tensors if x.constant_size is None]
+    constants = [(x.size, x.dtype.itemsize) for x in tensors if x.constant_size is not None]
+    constants += [
+        (symbolic.expr(math.prod(x.shape)), x.dtype.itemsize) for x in dispatch.operands if isinstance(x, Blob)
+    ]
+    elements = sum((x.size for x in variable), symbolic.ZERO)
+    total = sum((x.size * x.dtype.itemsize for x in variable), symbolic.ZERO)
+    for size, itemsize in constants:
+        total += itemsize * (size if reads_all or int(size) <= _SMALL_TABLE else symbolic.minimum(size, elements))
+    return total

@@ -1,0 +1,1 @@
+"""How a GPU's workgroups share each kind of stage, whatever language their code is in."""

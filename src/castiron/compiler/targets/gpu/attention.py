@@ -1,0 +1,154 @@
+"""The GPU schedule of attention.
+
+A workgroup takes a tile of queries past the keys, block by block, with a running maximum and sum for each query.
+Scores and results stay in registers, and one block of weights at a time passes through workgroup memory.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from castiron.compiler import symbolic
+from castiron.compiler.kernel_ir import mathematics
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.attention import Attention
+from castiron.compiler.kernels.indexing import unflatten
+from castiron.compiler.kernels.tensor import Tensor
+from castiron.compiler.schedule.commands import Dispatch
+from castiron.compiler.schedule.stages import Unit
+from castiron.compiler.symbolic import Expr, ceildiv
+from castiron.compiler.targets.gpu.tiles import Lines, Resident, Side, Streamed, Sums, Tile
+from castiron.compiler.targets.gpu.workgroup import Context, Workgroup
+from castiron.format.dtypes import DType
+
+F32: Final = DType.float32
+_KEY_BLOCK: Final = 64
+_FEW_QUERIES: Final = 2  # up to here, each has a workgroup of its own
+_USUAL_HEAD: Final = 128  # a wider one takes fewer queries and keys at a time, to fit registers and workgroup memory
+
+
+def dispatches(context: Context, unit: Unit) -> list[Dispatch]:
+    """Where the queries are known only at run time, there are two, and one has no tasks."""
+    *_, queries, width = unit.producer.shape
+    excess = 1 << (-(-int(width) // _USUAL_HEAD) - 1).bit_length()
+    is_thin = symbolic.at_least(_FEW_QUERIES, queries)
+    schedules = ((Side(1, 1), _KEY_BLOCK, is_thin), (Side(8, 4 // excess), 16, 1 - is_thin))
+    return [
+        _AttentionKernel(context, unit, rows, threads, 16 // excess, is_chosen).build()
+        for rows, threads, is_chosen in schedules
+        if is_chosen != 0
+    ]
+
+
+def _greater(a: Value, other: Value) -> Value:
+    return a.builder.select(other > a, other, a)  # a NaN is passed over here, and reaches the total instead
+
+
+class _AttentionKernel:
+    def __init__(self, context: Context, unit: Unit, rows: Side, threads: int, step: int, is_chosen: Expr) -> None:
+        attention = unit.producer
+        assert isinstance(attention, Attention)
+        self.unit, self.attention, self.rows, self.threads = unit, attention, rows, threads
+        *heads, self.query_count, self.width = attention.shape
+        self.key_count, self.depth = attention.keys.shape[-2:]
+        self.score_tile = Tile(rows, Side(threads, _KEY_BLOCK // threads))
+        self.value_tile = Tile(rows, Side(threads, -(-int(self.width) // threads)), step)
+        grid = (*heads, ceildiv(self.query_count, rows.size))
+        self.b = b = Workgroup(context, symbolic.product(grid) * is_chosen, self.score_tile.invocations)
+        *self.head, block = unflatten(b.number, grid)
+        self.top = block * rows.size
+        self.results = Sums(b, self.value_tile, F32)
+        self.peaks = [b.variable(b.constant(-math.inf, F32)) for _ in range(rows.each)]
+        self.totals = [b.variable(b.constant(0, F32)) for _ in range(rows.each)]  # of this invocation's keys
+        self.weights = Lines(b, F32, rows, _KEY_BLOCK)
+        self.exchange = Lines(b, F32, rows, threads)
+
+    def build(self) -> Dispatch:
+        b = self.b
+        queries = self._by_rows(self.attention.queries, self.rows, self.top)
+        with b.loop(ceildiv(self.key_count, _KEY_BLOCK)) as block:
+            first = block * _KEY_BLOCK
+            dots = Sums(b, self.score_tile, F32)
+            dots.add_product(queries, self._by_rows(self.attention.keys, self.score_tile.columns, first), self.depth)
+            self._weigh(self._scores(dots, first))
+            self._add_values(first)
+        self._finish()
+        return b.dispatch("attention")
+
+    def _by_rows(self, tensor: Tensor, side: Side, first: Expr) -> Streamed:
+        def row(i: Expr) -> Callable[[Expr], Value]:
+            at = self.b.clamped(first + i, tensor.shape[-2])
+            return lambda k: tensor.load(self.b, (*self.head, at, k))
+
+        return Streamed(self.b, F32, side, self.score_tile.step, self.depth, row, along_depth=True)
+
+    def _scores(self, dots: Sums, first_key: Expr) -> list[list[Value]]:
+        b = self.b
+        queries = [b.clamped(self.top + i, self.query_count) for i in self.rows.owned(dots.row_thread)]
+        keys = [first_key + j for j in self.score_tile.columns.owned(dots.column_thread)]
+        clamped = [b.clamped(key, self.key_count) for key in keys]
+
+        def score(query: Expr, j: int, dot: Value) -> Value:
+            value = self.attention.score(b, (*self.head, query, clamped[j]), dot)
+            return b.select(symbolic.less(keys[j], self.key_count), value, -math.inf)
+
+        return [
+            [score(query, j, cell.get()) for j, cell in enumerate(cells)]
+            for query, cells in zip(queries, dots.cells, strict=True)
+        ]
+
+    def _along_rows(self, values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> list[Value]:
+        """Combines the values that the invocations have for each row. A barrier must follow before the next call."""
+        b, row_thread = self.b, self.results.row_thread
+        for row, value in zip(self.rows.owned(row_thread), values, strict=True):
+            self.exchange.write(self.results.column_thread, row, value)
+        b.barrier()
+        combined = [b.variable(value) for value in self.exchange.read(symbolic.ZERO, row_thread)]
+        with b.loop(self.threads, 1) as thread:
+            for cell, value in zip(combined, self.exchange.read(thread, row_thread), strict=True):
+                cell.set(combine(cell.get(), value))
+        return [cell.get() for cell in combined]
+
+    def _weigh(self, scores: list[list[Value]]) -> None:
+        """Turns scores into weights relative to each query's greatest so far, and rescales what was summed before."""
+        b, results = self.b, self.results
+        own_peaks = [functools.reduce(_greater, row, peak.get()) for row, peak in zip(scores, self.peaks, strict=True)]
+        keys = self.score_tile.columns.owned(results.column_thread)
+        for i, peak in enumerate(self._along_rows(own_peaks, _greater)):
+            shift = b.select(peak.eq(-math.inf), 0, peak)
+            shrink = mathematics.exp_nonpositive(self.peaks[i].get() - shift)
+            weights = [mathematics.exp_nonpositive(score - shift) for score in scores[i]]
+            self.peaks[i].set(peak)
+            self.totals[i].set(sum(weights, self.totals[i].get() * shrink))
+            for cell in results.cells[i]:
+                cell.set(cell.get() * shrink)
+            for key, weight in zip(keys, weights, strict=True):
+                self.weights.write(key, self.rows.owned(results.row_thread)[i], weight)
+
+    def _add_values(self, first_key: Expr) -> None:
+        b, tile = self.b, self.value_tile
+        count = b.named(symbolic.minimum(self.key_count - first_key, _KEY_BLOCK), _KEY_BLOCK + 1)
+
+        def column(j: Expr) -> Callable[[Expr], Value]:
+            at = b.clamped(j, self.width)
+            return lambda k: self.attention.values.load(b, (*self.head, b.named(first_key + k, self.key_count), at))
+
+        values = Streamed(b, F32, tile.columns, tile.step, count, column, along_depth=False)
+        self.results.add_product(Resident(self.weights), values, count)
+
+    def _finish(self) -> None:
+        b, attention = self.b, self.attention
+        totals = b.scratch(F32, self.rows.each)
+        for i, total in enumerate(self._along_rows([each.get() for each in self.totals], operator.add)):
+            b.store(totals, i, total)
+        with self.results.each((self.top, 0), (self.query_count, self.width)) as (query, column, value):
+            total, result = b.load(totals, (query - self.top) // self.rows.threads), b.variable(value)
+            if attention.is_guarded:
+                with b.when(total.ne(total)):  # weights of zero, which still let the values' own NaNs through
+                    result.set(0)
+                    with b.loop(self.key_count) as key:
+                        result.set(result.get() + attention.values.load(b, (*self.head, key, column)) * 0)
+            is_plain = total > 0 if attention.is_guarded else b.condition(symbolic.less(0, self.key_count))
+            self.unit.store(b, (*self.head, query, column), result.get() / b.select(is_plain, total, 1))

@@ -1,0 +1,112 @@
+"""The GPU schedules of a Contraction: tiles, and for a few rows, a pass that only streams the right operand."""
+
+from collections.abc import Callable, Mapping
+from typing import Final
+
+from castiron.compiler import symbolic
+from castiron.compiler.host.plan import Blob
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.contraction import Contraction
+from castiron.compiler.kernels.indexing import Index, flatten, unflatten
+from castiron.compiler.kernels.tensor import Tensor
+from castiron.compiler.schedule.commands import Dispatch
+from castiron.compiler.schedule.stages import Unit, long_axes
+from castiron.compiler.symbolic import Expr, ceildiv
+from castiron.compiler.targets.gpu.tiles import Side, Streamed, Sums, Tile
+from castiron.compiler.targets.gpu.workgroup import Context, Workgroup
+from castiron.compiler.targets.panels import PANEL
+from castiron.format.dtypes import DType
+
+# From the narrowest. With 128 invocations and at most 32 sums each, several workgroups share a compute unit.
+_TILES: Final = (Tile(Side(32, 4), Side(4, 4)), Tile(Side(16, 4), Side(8, 4)), Tile(Side(8, 8), Side(16, 4)))
+_FEW_ROWS: Final = 6  # up to here, most of a tile would be idle
+_SLICES: Final = 8  # of the depth, that a workgroup sums side by side for few rows
+_STEPS_IN_A_WORD: Final[Mapping[DType, int]] = {DType.bfloat16: 2, DType.int8: 4}  # as the weights are packed
+
+
+class Product:
+    """`weights` are a constant right operand in the CPU's panels, so that a file for both holds them once."""
+
+    def __init__(self, context: Context, unit: Unit, weights: Blob | None) -> None:
+        product = unit.producer
+        assert isinstance(product, Contraction)
+        self.context, self.unit, self.product, self.weights = context, unit, product, weights
+        self.rows, self.depth = symbolic.product(product.rows), symbolic.product(product.depth)
+
+    def dispatches(self) -> list[Dispatch]:
+        """Where the rows are known only at run time, there are two, and one has no tasks."""
+        is_thin = symbolic.at_least(_FEW_ROWS, self.rows)
+        schedules = ((self._thin, is_thin), (self._tiled, 1 - is_thin))
+        return [schedule(is_chosen) for schedule, is_chosen in schedules if is_chosen != 0]
+
+    def _left(self, b: Workgroup, batch: Index, row: Expr) -> Callable[[Expr], Value]:
+        index = unflatten(row, self.product.rows)
+        for each in index:  # the divisions are done here, outside the loop over the depth
+            b.computed(b.integer(each))
+        return lambda k: self.product.lhs.load(b, (*batch, *index, *unflatten(k, self.product.depth)))
+
+    def _right(self, b: Workgroup, batch: Index, column: Expr) -> Callable[[Expr], Value]:
+        product, weights = self.product, self.weights
+        if weights is None:
+            return lambda k: product.rhs.load(b, (*batch, *unflatten(k, product.depth), column))
+        pointer = b.parameter(weights, formats.storage_type(weights.dtype), is_pointer=True)
+        together = _STEPS_IN_A_WORD.get(weights.dtype, 1)
+        panels, words = ceildiv(product.columns, PANEL), ceildiv(self.depth, together)
+        shape: list[Expr | int] = [*product.batch, panels, words, PANEL, together]
+
+        def load(k: Expr) -> Value:
+            offset = flatten((*batch, column // PANEL, k // together, column % PANEL, k % together), shape)
+            return formats.decode(b, b.load(pointer, offset), weights.dtype)
+
+        return load
+
+    def _tiled(self, is_chosen: Expr) -> Dispatch:
+        product, dtype = self.product, self.product.dtype
+        tile = next((each for each in _TILES if product.columns.high <= each.columns.size), _TILES[-1])
+        grid = (*product.batch, ceildiv(self.rows, tile.rows.size), ceildiv(product.columns, tile.columns.size))
+        b = Workgroup(self.context, symbolic.product(grid) * is_chosen, tile.invocations)
+        task = unflatten(b.number, grid)
+        batch, top, first_column = task[:-2], task[-2] * tile.rows.size, task[-1] * tile.columns.size
+
+        def row(i: Expr) -> Callable[[Expr], Value]:
+            return self._left(b, batch, b.clamped(top + i, self.rows))
+
+        def column(j: Expr) -> Callable[[Expr], Value]:
+            return self._right(b, batch, b.clamped(first_column + j, product.columns))
+
+        rows_are_runs = _innermost(product.lhs) >= product.lhs.rank - len(product.depth)
+        columns_are_runs = self.weights is None and _innermost(product.rhs) != product.rhs.rank - 1
+        left = Streamed(b, dtype, tile.rows, tile.step, self.depth, row, along_depth=rows_are_runs)
+        right = Streamed(b, dtype, tile.columns, tile.step, self.depth, column, along_depth=columns_are_runs)
+        sums = Sums(b, tile, dtype)
+        sums.add_product(left, right, self.depth)
+        with sums.each((top, first_column), (self.rows, product.columns)) as (i, j, value):
+            self.unit.store(b, (*batch, *unflatten(i, product.rows), j), value)
+        return b.dispatch("product")
+
+    def _thin(self, is_chosen: Expr) -> Dispatch:
+        """A workgroup takes one row through one panel. The rows are neighbouring tasks, and share it in the cache."""
+        product, dtype = self.product, self.product.dtype
+        grid = (*product.batch, ceildiv(product.columns, PANEL), self.rows)
+        b = Workgroup(self.context, symbolic.product(grid) * is_chosen, PANEL * _SLICES)
+        task = unflatten(b.number, grid)
+        batch, row, column = task[:-2], task[-1], task[-2] * PANEL + b.invocation % PANEL
+        left, right = self._left(b, batch, row), self._right(b, batch, b.clamped(column, product.columns))
+        total = b.variable(b.constant(0, dtype))
+        with (
+            b.loop(ceildiv(self.depth, _SLICES)) as turn,
+            b.within(turn * _SLICES + b.invocation // PANEL, self.depth) as k,
+        ):
+            total.set(b.fma(b.convert(left(k), dtype), b.convert(right(k), dtype), total.get()))
+        slices = b.shared(dtype, b.invocations)
+        b.store(slices, b.invocation, total.get())
+        b.barrier()
+        with b.when(symbolic.less(b.invocation, PANEL)), b.within(column, product.columns) as j:
+            first, *others = (b.load(slices, b.invocation + PANEL * each) for each in range(_SLICES))
+            self.unit.store(b, (*batch, *unflatten(row, product.rows), j), sum(others, first))
+        return b.dispatch("thin_product")
+
+
+def _innermost(tensor: Tensor) -> int:
+    return (long_axes(tensor) or [tensor.rank - 1])[-1]

@@ -1,0 +1,176 @@
+"""GPU schedules for index functions, procedures, reductions and rows."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Final
+
+from castiron.compiler import symbolic
+from castiron.compiler.kernel_ir.builder import NotVectorizableError
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels.indexing import Index, unflatten
+from castiron.compiler.kernels.procedure import Output, Phase
+from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
+from castiron.compiler.schedule.commands import Dispatch
+from castiron.compiler.schedule.stages import Stage, Unit, full_index, long_shape
+from castiron.compiler.symbolic import Expr, Size, ceildiv, maximum
+from castiron.compiler.targets.gpu.team import Team
+from castiron.compiler.targets.gpu.workgroup import Context, Workgroup
+from castiron.format.spirv import MAX_INVOCATIONS
+
+_FEWEST_INVOCATIONS: Final = 32
+_SHORT_ROW: Final = 16  # up to here, a row is not worth a workgroup
+_ELEMENTS_EACH: Final = 4  # of a row, that an invocation should have
+# A long reduction is cut into parts, so that a few results still fill the device and rounding errors stay small.
+_PART_OF_AN_INVOCATION: Final = 512
+_PART_OF_A_WORKGROUP: Final = 1 << 14
+_MOST_PARTS: Final = 1024
+
+
+def _invocations_for(count: int) -> int:
+    return min(max(1 << max(count - 1, 0).bit_length(), _FEWEST_INVOCATIONS), MAX_INVOCATIONS)
+
+
+def _each_index(
+    context: Context, name: str, shape: Sequence[Size], body: Callable[[Workgroup, Index], None], most: int = 128
+) -> Dispatch:
+    """An invocation for each index, with neighbours along the last axis."""
+    count = symbolic.product(shape)
+    invocations = _invocations_for(min(count.high, most))
+    b = Workgroup(context, ceildiv(count, invocations), invocations)
+    with b.within(b.number * invocations + b.invocation, count) as flat:
+        body(b, unflatten(flat, shape))
+    return b.dispatch(name)
+
+
+def _store_element(b: Workgroup, unit: Unit, long_index: Index) -> None:
+    assert isinstance(unit.producer, Pointwise)
+    index = full_index(unit.producer, long_index)
+    unit.store(b, index, unit.producer.element(b, index))
+
+
+def pointwise(context: Context, unit: Unit) -> Dispatch:
+    return _each_index(context, "pointwise", long_shape(unit.producer), lambda b, index: _store_element(b, unit, index))
+
+
+def phase(context: Context, step: Phase, outputs: Sequence[Tensor]) -> Dispatch:
+    """A workgroup for each index if the body has lanes to share out, and otherwise an invocation."""
+    if not step.is_light:
+        with suppress(NotVectorizableError):
+            team = Team(context, symbolic.product(step.shape), outputs)
+            step.body(team, unflatten(team.number, step.shape))
+            if team.has_spread:
+                return team.dispatch("team")
+
+    def body(b: Workgroup, index: Index) -> None:
+        b.writes = outputs
+        step.body(b, index)
+
+    return _each_index(context, "procedure", step.shape, body, 128 if step.is_light else _FEWEST_INVOCATIONS)
+
+
+def _length(unit: Unit, rows: Sequence[Expr]) -> Expr:
+    """How many elements or terms a unit has for each row."""
+    producer = unit.producer
+    return symbolic.product(producer.extents if isinstance(producer, Reduction) else long_shape(producer)[len(rows) :])
+
+
+def _reduce_alone(b: Workgroup, reduction: Reduction, index: Index) -> Value:
+    total = b.variable(reduction.identity(b))
+    with b.loops(reduction.extents) as position:
+        total.set(reduction.combine(total.get(), reduction.term(b, index, position)))
+    return total.get()
+
+
+def _reduce_part(b: Workgroup, reduction: Reduction, index: Index, first: Size, count: Expr, together: bool) -> Value:
+    """Of `count` terms from `first` on, by this invocation, or else by the workgroup `together`."""
+    total = b.variable(reduction.identity(b))
+    with b.shared_out(count) if together else b.loop(count) as i:
+        position = unflatten(b.named(i + first, symbolic.product(reduction.extents)), reduction.extents)
+        total.set(reduction.combine(total.get(), reduction.term(b, index, position)))
+    return b.across_invocations(total.get(), reduction) if together else total.get()
+
+
+def across_results(context: Context, unit: Unit) -> list[Dispatch]:
+    """A reduction in which each invocation has a result of its own."""
+    reduction = unit.producer
+    assert isinstance(reduction, Reduction)
+    if symbolic.product(reduction.extents).high > 2 * _PART_OF_AN_INVOCATION:
+        return _in_parts(context, unit, together=False)
+
+    def body(b: Workgroup, long_index: Index) -> None:
+        index = full_index(reduction, long_index)
+        unit.store(b, index, _reduce_alone(b, reduction, index))
+
+    return [_each_index(context, "reduction", long_shape(reduction), body)]
+
+
+def _in_parts(context: Context, unit: Unit, *, together: bool) -> list[Dispatch]:
+    reduction = unit.producer
+    assert isinstance(reduction, Reduction)
+    length = symbolic.product(reduction.extents)
+    size = maximum(ceildiv(length, _MOST_PARTS), _PART_OF_A_WORKGROUP if together else _PART_OF_AN_INVOCATION)
+    parts = Output(reduction.dtype, (ceildiv(length, size), *long_shape(reduction)))
+
+    def reduce_part(b: Workgroup, at: Index) -> Value:
+        first, index = at[0] * size, full_index(reduction, at[1:])
+        return _reduce_part(b, reduction, index, first, symbolic.clamp(length - first, 0, size), together)
+
+    def finish(b: Workgroup, long_index: Index) -> None:
+        total = b.variable(reduction.identity(b))
+        with b.loop(parts.shape[0]) as part:
+            total.set(reduction.combine(total.get(), parts.load(b, (part, *long_index))))
+        unit.store(b, full_index(reduction, long_index), total.get())
+
+    if together:
+        b = Workgroup(context, parts.size, MAX_INVOCATIONS)
+        at = unflatten(b.number, parts.shape)
+        value = reduce_part(b, at)
+        with b.unanimously():
+            parts.store(b, at, value)
+        first_pass = b.dispatch("parts")
+    else:
+        first_pass = _each_index(context, "parts", parts.shape, lambda b, at: parts.store(b, at, reduce_part(b, at)))
+    return [first_pass, _each_index(context, "reduction", long_shape(reduction), finish)]
+
+
+def row_by_row(context: Context, stage: Stage) -> list[Dispatch]:
+    rows = stage.rows
+    assert rows is not None
+    longest = max(_length(unit, rows).high for unit in stage.units)
+    if longest <= _SHORT_ROW:
+        return [_each_index(context, "rows", rows, lambda b, row: _row_alone(b, stage, row))]
+    if len(stage.units) == 1 and longest > 2 * _PART_OF_A_WORKGROUP:
+        return _in_parts(context, stage.units[0], together=True)
+    b = Workgroup(context, symbolic.product(rows), _invocations_for(longest // _ELEMENTS_EACH))
+    _row_together(b, stage, unflatten(b.number, rows))
+    return [b.dispatch("rows")]
+
+
+def _row_alone(b: Workgroup, stage: Stage, row: Index) -> None:
+    for unit in stage.units:
+        if isinstance(unit.producer, Reduction):
+            index = full_index(unit.producer, row)
+            unit.store(b, index, _reduce_alone(b, unit.producer, index))
+        else:
+            with b.loops(long_shape(unit.producer)[len(row) :]) as rest:
+                _store_element(b, unit, (*row, *rest))
+
+
+def _row_together(b: Workgroup, stage: Stage, row: Index) -> None:
+    for unit in stage.units:
+        producer, length = unit.producer, _length(unit, row)
+        if isinstance(producer, Reduction):
+            index = full_index(producer, row)
+            total = _reduce_part(b, producer, index, 0, length, together=True)
+            with b.unanimously():
+                unit.store(b, index, total)
+        elif length == 1:
+            with b.unanimously():
+                _store_element(b, unit, row)
+        else:
+            if unit.result in stage.sources:
+                b.coherent.add(unit.result)
+            with b.shared_out(length) as i:
+                _store_element(b, unit, (*row, *unflatten(i, long_shape(producer)[len(row) :])))
+            if unit.result in b.coherent:
+                b.barrier(tensors=True)

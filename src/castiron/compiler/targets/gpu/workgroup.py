@@ -1,0 +1,234 @@
+"""The builder of one GPU kernel. It is written for one invocation, and a task is a workgroup of them."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Final
+
+from castiron.compiler import symbolic
+from castiron.compiler.host.plan import Blob
+from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.arithmetic import BOOL, INDEX
+from castiron.compiler.kernel_ir.ir import Instruction, Number, Value
+from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.tensor import Constant, Reduction, Tensor
+from castiron.compiler.schedule.commands import Dispatch
+from castiron.compiler.symbolic import Expr, Size, ceildiv, expr
+from castiron.compiler.targets.gpu import rounding
+from castiron.compiler.targets.gpu.indices import SHORT, ShortIndices
+from castiron.compiler.targets.vulkan.words import BuiltIn
+from castiron.format.dtypes import DType
+from castiron.format.native import Fault
+
+# Lavapipe silently cuts short every loop of a shader once they have made 65,535 rounds between them.
+_SAFE_ROUNDS: Final = 60_000
+_CUT_SHORT: Final = Fault("", "this Vulkan driver ends long loops early, so run a smaller input, or use another device")
+
+
+@dataclass(frozen=True)
+class Context:
+    stored: Collection[Tensor]
+    operands: Collection[Tensor]  # those that another stage with the same outline would have others for
+
+
+class Workgroup(ShortIndices):
+    """`number` is which of the `tasks` it is, and `invocation` which of its `invocations` runs."""
+
+    def __init__(self, context: Context, tasks: Size, invocations: int) -> None:
+        super().__init__(1, context.stored)
+        self.tasks, self.invocations = expr(tasks), invocations
+        self.coherent: set[Tensor] = set()  # what invocations read of one another's writes
+        self._operands = context.operands
+        self._trusts_data = False
+        self._rounds, self._repeats = 0.0, 1.0
+        self._slots: dict[DType, Value] = {}
+        self._kept: dict[Tensor, Value] = {}
+        self._is_unanimous = False
+        self.number = self._counter(self.pure("task", INDEX, 1, []), self.tasks)
+        self.invocation = self._built_in(BuiltIn.LocalInvocationIndex, invocations)
+
+    def dispatch(self, name: str) -> Dispatch:
+        if self._rounds > _SAFE_ROUNDS:
+            self._check_that_loops_still_run()
+        if self._trusts_data:
+            self.body.insert(0, Instruction("heed_faults", None, ()))
+        self.emit("invocations", [], detail=self.invocations)
+        operands = tuple(key for key in self.parameters if isinstance(key, Tensor | Blob | Expr))
+        return Dispatch(self.finish(name), self.tasks, operands, tuple(self.faults), 0)
+
+    def _check_that_loops_still_run(self) -> None:
+        rounds = self.parameter(expr(2))  # an operand, so that the driver's compiler cannot unroll the loop
+        count = self.variable(self.constant(0, INDEX))
+        with self.loop(self._counter(rounds, symbolic.INT64_MAX)):
+            count.set(count.get() * 2 + 1)
+        self.check(count.get().eq(3), _CUT_SHORT)
+
+    # Arithmetic
+
+    def divide(self, a: Number, b: Number) -> Value:
+        x, y = self._values((a, b))
+        if x.dtype.kind != "f" or (x.constant is not None and y.constant is not None):
+            return super().divide(a, b)
+        return rounding.quotient(x, y)
+
+    def apply(self, op: str, *numbers: Number) -> Value:
+        result = super().apply(op, *numbers)
+        return rounding.root(self._values(numbers)[0], result) if op == "sqrt" and result.constant is None else result
+
+    # Indices
+
+    def _counter(self, value: Value, below: Size) -> Expr:
+        return symbolic.ZERO if below == 1 else self._symbol(value, extent=expr(below)).expr
+
+    def _built_in(self, which: BuiltIn, below: int) -> Expr:
+        return self._counter(self._wide(self.pure("built_in", SHORT, 1, [], which.name)), below)
+
+    def named(self, value: Expr, below: Size) -> Expr:
+        """`value`, computed here, with the promise that 0 <= value < below."""
+        if value.constant is not None:
+            return value
+        return self._counter(self.computed(self.integer(value)), below)
+
+    def clamped(self, value: Expr, below: Size) -> Expr:
+        """Past the end, the last index again: that is safe to read at, and takes no branch."""
+        return self.named(symbolic.minimum(value, expr(below) - 1), below)
+
+    @contextmanager
+    def within(self, value: Expr, below: Size) -> Iterator[Expr]:
+        """Runs only where `value`, which is not negative, is in range."""
+        inside = symbolic.less(value, below)
+        if inside == 1:
+            yield value
+            return
+        with self.when(inside):
+            yield self.named(value, below)
+
+    def index(self, value: Value, below: Size | None = None) -> Expr:
+        self._trusts_data |= value.expr is None  # a kernel that failed before this one may have left any value
+        return super().index(value, below)
+
+    def checked_index(self, value: Value, size: Size, fault: Fault, *, from_end: bool = True) -> Expr:
+        trusted = self._trusts_data
+        checked = super().checked_index(value, size, fault, from_end=from_end)
+        self._trusts_data = trusted
+        return checked
+
+    # Loops
+
+    @contextmanager
+    def _counted(self, rounds: float) -> Iterator[None]:
+        outer = self._repeats
+        self._repeats *= rounds + 1
+        self._rounds += self._repeats
+        yield
+        self._repeats = outer
+
+    @contextmanager
+    def loop(self, stop: Size, start: Size = 0, *, below: Size | None = None, unroll: int = 0) -> Iterator[Expr]:
+        with (
+            self._counted(max((expr(stop) - start).high, 0)),
+            super().loop(stop, start, below=below, unroll=unroll) as i,
+        ):
+            yield i
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        self._trusts_data = True
+        with self._counted(math.inf), super().repeat_while(condition):
+            yield
+
+    @contextmanager
+    def shared_out(self, count: Size) -> Iterator[Expr]:
+        """A loop up to `count` whose rounds the invocations take in turn."""
+        with (
+            self.loop(ceildiv(count, self.invocations)) as turn,
+            self.within(turn * self.invocations + self.invocation, count) as i,
+        ):
+            yield i
+
+    # Memory
+
+    def _array(self, owner: str, dtype: DType, count: int) -> Value:
+        pointer = Value(self, dtype, is_pointer=True)
+        self.emit(owner, [], pointer, count)
+        return pointer
+
+    def shared(self, dtype: DType, count: int) -> Value:
+        return self._array("shared", dtype, count)
+
+    def scratch(self, dtype: DType, count: int) -> Value:
+        return self._array("private", dtype, count)
+
+    def barrier(self, *, tensors: bool = False) -> None:
+        """Orders the workgroup's use of shared memory, and if asked, of its `coherent` tensors."""
+        self.emit("barrier", [], detail="tensors" if tensors else None)
+
+    def pointer(self, tensor: Tensor) -> Value:
+        pointer = super().pointer(tensor)
+        if tensor not in self.coherent:
+            return pointer
+        coherent = Value(self, pointer.dtype, is_pointer=True)
+        self.emit("coherent", [pointer], coherent)
+        return coherent
+
+    def _read_anew(self, tensor: Tensor, index: Index) -> Value:
+        if tensor in self._kept:
+            return self._kept[tensor]
+        if isinstance(tensor, Constant) and tensor in self._operands:
+            return self.fetch(tensor, index)  # even at a known index, its value must stay out of the code
+        return super()._read_anew(tensor, index)
+
+    @contextmanager
+    def unanimously(self) -> Iterator[None]:
+        """Every invocation computes the same element here. One stores it, and all keep it for later reads."""
+        self._is_unanimous = True
+        yield
+        self._is_unanimous = False
+
+    def write(self, tensor: Tensor, index: Index, value: Value) -> None:
+        if not self._is_unanimous:
+            super().write(tensor, index, value)
+            return
+        self._kept[tensor] = self.computed(formats.cast(self, value, tensor.memory_type))
+        with self.masked(symbolic.equal(self.invocation, 0)):
+            super().write(tensor, index, value)
+
+    # Reductions
+
+    def across_invocations(self, value: Value, reduction: Reduction) -> Value:
+        """Combines a value of each invocation, and gives all of them the result."""
+        value = self.computed(value)
+        if value.dtype.bits < 32:
+            value = self.convert(value, SHORT)
+        if value.dtype not in self._slots:
+            self._slots[value.dtype] = self.shared(value.dtype, self.invocations)
+        else:
+            self.barrier()  # the last reduction's slots may still be being read
+        slots = self._slots[value.dtype]
+        if value.dtype.bits == 32:
+            slot = self._built_in(BuiltIn.SubgroupId, self.invocations)
+            count = self._built_in(BuiltIn.NumSubgroups, self.invocations + 1)
+            value = self._across_subgroup(value, reduction.combiner)
+            with self.when(self._collective("elect", BOOL, [])):
+                self.store(slots, slot, value)
+        else:  # subgroup operations on other widths are optional
+            count = expr(self.invocations)
+            self.store(slots, self.invocation, value)
+        self.barrier()
+        total = self.variable(self.load(slots, 0))
+        with self.loop(count, 1) as other:
+            total.set(reduction.combine(total.get(), self.load(slots, other)))
+        return self.convert(total.get(), reduction.dtype)
+
+    def _collective(self, op: str, dtype: DType, operands: list[Value], detail: str | None = None) -> Value:
+        result = Value(self, dtype)
+        self.emit(op, operands, result, detail)
+        return result
+
+    def _across_subgroup(self, value: Value, combiner: str) -> Value:
+        total = self._collective("subgroup", value.dtype, [value], combiner)
+        if value.dtype.kind != "f" or combiner not in ("max", "min"):
+            return total
+        nans = self._collective("subgroup", SHORT, [self.convert(value.ne(value), SHORT)], "sum")
+        return self.select(nans > 0, math.nan, total)  # the instruction passes over them
