@@ -8,6 +8,7 @@ import castiron
 from machine import RUNNABLE
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["CASTIRON_VERIFY"] = "1"
 
 
 @pytest.fixture(scope="session", params=RUNNABLE)

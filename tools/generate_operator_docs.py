@@ -10,8 +10,7 @@ from pathlib import Path
 import onnx
 
 import castiron.compiler.ops  # noqa: F401 (fills the table)
-from castiron.compiler.frontend.functions import CUSTOM
-from castiron.compiler.ops.registry import LOWERINGS
+from castiron.compiler.ops.registry import CUSTOM, LOWERINGS
 from tests.operators import onnx_cases
 
 PATH = Path(__file__).resolve().parent.parent / "docs" / "operators.md"

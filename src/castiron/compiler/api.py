@@ -11,7 +11,9 @@ from castiron.compiler.frontend.read import DATA_FILES, NAMED_DATA_FILES, Source
 from castiron.compiler.graph.signature import Dimension, check_options
 from castiron.compiler.ops.registry import Lowering
 from castiron.compiler.output_files import OutputFiles
+from castiron.compiler.targets.cpu.target import CpuTarget
 from castiron.compiler.targets.vulkan.custom import BoundKernel, SpirvKernel
+from castiron.compiler.targets.vulkan.target import VulkanTarget
 from castiron.errors import CompileError
 from castiron.floating_point import default_float_mode
 from castiron.format import spirv
@@ -54,9 +56,7 @@ def compile(
     report = progress or (lambda step: None)
 
     settings = Settings(
-        levels=levels,
-        has_vulkan=has_vulkan,
-        precision=precision,
+        targets=[*(CpuTarget(level, precision) for level in levels), *[VulkanTarget(strip)] * has_vulkan],
         dims=dims or {},
         shapes=shapes or {},
         state=state or {},
@@ -64,6 +64,7 @@ def compile(
         lowerings=lowerings,
         optimize=optimize,
         strip=strip,
+        verify=bool(os.environ.get("CASTIRON_VERIFY")),
     )
     report("reading the model")
     models = {name: read_model(each, outputs, settings.custom_ops) for name, each in sources.items()}

@@ -1,7 +1,6 @@
 """The way from ONNX models to a module."""
 
-from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -10,28 +9,28 @@ import onnx_ir as ir
 from castiron.compiler.bytecode.assemble import assemble
 from castiron.compiler.bytecode.module import Module
 from castiron.compiler.frontend.growing_state import GrowingWalker
-from castiron.compiler.graph.scope import Scope
-from castiron.compiler.graph.signature import Dimension, Dimensions, input_port
-from castiron.compiler.host.plan import Export, SizeFunction, Slot
+from castiron.compiler.graph.signature import Dimension
+from castiron.compiler.host.plan import Export, SizeFunction
+from castiron.compiler.kernel_ir import verifier as kernel_verifier
+from castiron.compiler.kernel_ir.ir import Function, routines
 from castiron.compiler.ops.registry import Lowering
+from castiron.compiler.schedule import text, verifier
 from castiron.compiler.schedule.commands import THREADS, Blobs
-from castiron.compiler.schedule.runs import Schedule
-from castiron.compiler.symbolic import INT64_MAX
-from castiron.compiler.targets.cpu import target as cpu
-from castiron.compiler.targets.vulkan import target as vulkan
-from castiron.format import spirv
-from castiron.format.levels import Level
+from castiron.compiler.schedule.narrowing import narrow
+from castiron.compiler.schedule.runs import cut_runs, find_arguments, insert_launches
+from castiron.compiler.schedule.schedule import Schedule
+from castiron.compiler.schedule.stages import fuse_epilogues, group_rows
+from castiron.compiler.schedule.storage import choose_storage
+from castiron.compiler.targets.interface import Dump, Target, compile_variant
 
-_VULKAN_BUFFER_SIZE: Final = 2**30  # what every device can allocate at once
+PASSES: Final = (narrow, choose_storage, fuse_epilogues, cut_runs, group_rows, find_arguments)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The options of `castiron.compile`, once they have been checked."""
 
-    levels: Sequence[Level]
-    has_vulkan: bool
-    precision: str
+    targets: Sequence[Target]
     dims: Mapping[str, int]
     shapes: Mapping[str, Sequence[Dimension]]
     state: Mapping[str, str]
@@ -39,32 +38,33 @@ class Settings:
     lowerings: dict[str, Lowering]  # for the user's SPIR-V kernels
     optimize: bool
     strip: bool
+    verify: bool  # whether the verifiers run after each pass, and on each kernel
 
 
 def compile_models(
-    models: Mapping[str, ir.Model],
-    settings: Settings,
-    dump: Callable[[str, Callable[[], str | bytes]], None],
-    report: Callable[[str], None],
+    models: Mapping[str, ir.Model], settings: Settings, dump: Dump, report: Callable[[str], None]
 ) -> Module:
-    """`dump` gets each intermediate form's file name and a function that gives it, and `report` each step's name."""
-    # Only the CPU grows a state in place.
-    growing = settings.state if settings.optimize and not settings.has_vulkan else {}
-    exports, schedules = [], []
-    for name, model in models.items():
-        walker = GrowingWalker(Scope(), settings.custom_ops, growing)
-        walker.lowerings = settings.lowerings
-        exports.append(_lower(name, model, walker, settings.dims, settings.shapes))
-        schedules.append(Schedule(name, walker.scope, fuse=settings.optimize))
+    """`report` gets the name of each step that takes a while."""
+    dump("graph.txt", lambda: _lines([str(model.graph)] for model in models.values()))
+    lowered = [_lower(name, model, settings) for name, model in models.items()]
+    schedules = [schedule for _, schedule in lowered]
+    dump("tensors.txt", lambda: _lines(map(text.tensors, schedules)))
+    for schedule in schedules:
+        for run_pass in PASSES:
+            run_pass(schedule)
+            if settings.verify:
+                verifier.verify(schedule)
+    dump("stages.txt", lambda: _lines(map(text.stages, schedules)))
     runs = [run for schedule in schedules for run in schedule.runs]
 
+    def check(kernel: Function) -> None:
+        for function in (kernel, *routines([kernel]).values()) if settings.verify else ():
+            kernel_verifier.verify(function)
+
     blobs, compiled = Blobs(), []
-    for level in cpu.with_refinements(settings.levels, runs):
-        report(f"generating code for {level.name}")
-        compiled.append(cpu.compile_variant(level, settings.precision, runs, blobs, dump))
-    if settings.has_vulkan:
-        report(f"generating code for {spirv.TARGET}")
-        compiled.append(vulkan.compile_variant(runs, blobs, dump, strip=settings.strip))
+    for target in [variant for each in settings.targets for variant in each.variants(runs)]:
+        report(f"generating code for {target.name}")
+        compiled.append(compile_variant(target, runs, blobs, dump, check))
     # One bytecode call serves every variant, so it passes the sizes that any of them needs.
     integers, size_functions = {}, []
     for position, run in enumerate(runs):
@@ -73,38 +73,30 @@ def compile_models(
         integers[run] = sorted(symbols - {THREADS}, key=lambda each: each.key)
         size_functions += [SizeFunction(name, (THREADS, *integers[run]), sizes) for name, sizes in functions.items()]
     for schedule in schedules:
-        schedule.insert_launches(integers.__getitem__, blobs.plain)
+        insert_launches(schedule, integers.__getitem__, blobs.plain)
 
     report("packing the weights")
-    variants = [variant for variant, _ in compiled]
     module = assemble(
-        exports,
-        variants,
+        [export for export, _ in lowered],
+        [variant for variant, _ in compiled],
         size_functions,
         list(blobs.ordinals),
         state=settings.state,
         optimize=settings.optimize,
         strip=settings.strip,
-        buffer_size=_VULKAN_BUFFER_SIZE if settings.has_vulkan else INT64_MAX,
+        buffer_size=min(target.largest_buffer for target in settings.targets),
     )
     dump("bytecode.txt", module.as_text)
     return module
 
 
-def _lower(
-    name: str,
-    model: ir.Model,
-    walker: GrowingWalker,
-    dims: Mapping[str, int],
-    shapes: Mapping[str, Sequence[Dimension]],
-) -> Export:
-    graph, scope, dimensions = model.graph, walker.scope, Dimensions(walker.scope)
-    # Before IR version 4, every initializer had to be listed as an input.
-    inputs = [value for value in graph.inputs if value.const_value is None or model.ir_version >= 4]
-    ports = tuple(input_port(value, dims, shapes) for value in inputs)
-    slots = tuple(Slot(port.name) for port in ports)
-    given = dict(zip(inputs, map(dimensions.bind, ports, slots), strict=True))
-    results = walker.lower_graph(graph, [], outer=ChainMap(given), opsets=model.opset_imports)
-    scope.root.results = tuple(map(walker.result_slot, graph.outputs, results))
-    output_ports = tuple(map(dimensions.output_port, graph.outputs, results))
-    return Export(name, ports, slots, output_ports, scope.root, dict(model.metadata_props))
+def _lower(name: str, model: ir.Model, settings: Settings) -> tuple[Export, Schedule]:
+    grows = settings.optimize and all(target.grows_state_in_place for target in settings.targets)
+    walker = GrowingWalker(settings.custom_ops, settings.lowerings, settings.state if grows else {})
+    export, scope = walker.lower_export(name, model, settings.dims, settings.shapes), walker.scope
+    homes = {tensor: blocks[-1] for tensor, blocks in scope.homes.items()}
+    return export, Schedule(name, scope.root, homes, scope.needs, scope.slots, fuses=settings.optimize)
+
+
+def _lines(groups: Iterable[Iterable[str]]) -> str:
+    return "".join(f"{line}\n" for group in groups for line in group)

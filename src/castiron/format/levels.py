@@ -22,7 +22,7 @@ class Level:
         return "f16c" in self.features or self.architecture == "aarch64"
 
     @property
-    def multiplies_bytes(self) -> bool:
+    def has_vnni(self) -> bool:
         return not {"avx512vnni", "avxvnni"}.isdisjoint(self.features)
 
     @property
@@ -31,7 +31,7 @@ class Level:
 
     def with_vnni(self) -> "Level | None":
         """The same with instructions for products of bytes, if some CPUs of this level have them and others not."""
-        if "avx2" not in self.features or self.multiplies_bytes:
+        if "avx2" not in self.features or self.has_vnni:
             return None
         extension = "avx512vnni" if "avx512f" in self.features else "avxvnni"
         llvm_features = f"+{extension},{self.llvm_features}".rstrip(",")

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from castiron.compiler.frontend import files
 from castiron.compiler.frontend.weights import Weights
-from castiron.compiler.graph.node import declared_type
+from castiron.compiler.graph.node import attribute_text, declared_type
 from castiron.errors import CompileError
 
 MAX_INLINED: Final = 200_000
@@ -30,20 +30,6 @@ _Kind: TypeAlias = onnx.AttributeProto
 def text(name: str | bytes) -> str:
     """Protobuf hands over a string as bytes if it is not UTF-8."""
     return name if isinstance(name, str) else name.decode(errors="backslashreplace")
-
-
-class UndecodedText(str):
-    """An attribute that is not UTF-8. A custom operator gets its bytes."""
-
-    data: bytes
-
-
-def attribute_text(data: bytes) -> str:
-    decoded = text(data)
-    if decoded.encode() != data:
-        decoded = UndecodedText(decoded)
-        decoded.data = data
-    return decoded
 
 
 def _domain(name: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from typing import Any, Final
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -13,8 +13,6 @@ from castiron.compiler.frontend.weights import Weights
 from castiron.compiler.graph.node import Node
 from castiron.compiler.graph.scope import Item
 from castiron.compiler.kernels.tensor import Tensor
-
-CUSTOM: Final = "a custom operator"
 
 
 def definition(node: ir.Node) -> Any:

@@ -10,7 +10,7 @@ from castiron.compiler import symbolic
 from castiron.compiler.frontend.walk import Environment, Walker
 from castiron.compiler.graph import flow
 from castiron.compiler.graph.node import Node, qualified_name
-from castiron.compiler.graph.scope import Item, Scope
+from castiron.compiler.graph.scope import Item
 from castiron.compiler.host.plan import Slot
 from castiron.compiler.host.state_pairs import targets_of
 from castiron.compiler.kernels import views
@@ -18,6 +18,7 @@ from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index, Shape
 from castiron.compiler.kernels.procedure import Output, Phase, Procedure
 from castiron.compiler.kernels.tensor import External, Tensor
+from castiron.compiler.ops.registry import Lowering
 from castiron.compiler.ops.slicing import replaced
 
 # The room is a function of the length, and no size of its own, so that equal layers still share their kernels.
@@ -27,13 +28,14 @@ _STEP: Final = 256
 class GrowingWalker(Walker):
     """Looks for a Concat of a state input and more, whose result goes back into that input."""
 
-    def __init__(self, scope: Scope, custom_ops: Collection[str], state: Mapping[str, str]) -> None:
-        super().__init__(scope, custom_ops)
+    def __init__(
+        self, custom_ops: Collection[str], lowerings: Mapping[str, Lowering], state: Mapping[str, str]
+    ) -> None:
+        super().__init__(custom_ops, lowerings)
         self._state = state
         self._grown: dict[ir.Value, tuple[Slot, Output]] = {}
 
-    def result_slot(self, value: ir.Value, item: Item) -> Slot:
-        """Where one of the graph's outputs is, once the whole graph has been lowered."""
+    def _result_slot(self, value: ir.Value, item: Item) -> Slot:
         if value not in self._grown:
             return self.scope.slot_of(item)
         grown, buffer = self._grown[value]

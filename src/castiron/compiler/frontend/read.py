@@ -14,7 +14,7 @@ from castiron.compiler.frontend.convert import Converter, Frame, opsets_of, text
 from castiron.compiler.frontend.weights import Weights
 from castiron.compiler.graph.node import describe, qualified_name
 from castiron.compiler.graph.signature import unknown_name
-from castiron.compiler.ops.registry import LOWERINGS
+from castiron.compiler.ops.registry import CUSTOM, LOWERINGS
 from castiron.errors import CompileError
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -85,7 +85,7 @@ def _refuse_unsupported(model: ir.Model, custom_ops: Collection[str]) -> None:
     missing: dict[str, list[ir.Node]] = {}
     for node in model.graph.all_nodes():
         name = qualified_name(node)
-        is_known = name != functions.CUSTOM and (name in LOWERINGS or functions.definition(node) is not None)
+        is_known = name != CUSTOM and (name in LOWERINGS or functions.definition(node) is not None)
         if not is_known and name not in custom_ops:
             missing.setdefault(name, []).append(node)
     if missing:

@@ -16,10 +16,11 @@ from castiron.compiler.graph import flow
 from castiron.compiler.graph.flow import Results
 from castiron.compiler.graph.node import Node, constant_from, qualified_name
 from castiron.compiler.graph.scope import Container, Item, Scope
+from castiron.compiler.graph.signature import Dimension, Dimensions, input_port
+from castiron.compiler.host.plan import Export, Slot
 from castiron.compiler.kernels import folding
-from castiron.compiler.kernels.fusion import ancestry, next_serial
 from castiron.compiler.kernels.tensor import Tensor
-from castiron.compiler.ops.registry import LOWERINGS, Lowering
+from castiron.compiler.ops.registry import CUSTOM, LOWERINGS, Lowering
 
 Environment = ChainMap[ir.Value, Item]
 
@@ -27,13 +28,30 @@ _TOO_MANY: Final = 2**60  # elements, whose bytes 64 bits could not count
 
 
 class Walker:
-    def __init__(
-        self, scope: Scope, custom_ops: Collection[str], lowerings: Mapping[str, Lowering] | None = None
-    ) -> None:
+    def __init__(self, custom_ops: Collection[str], lowerings: Mapping[str, Lowering]) -> None:
         """`lowerings` are for those of the custom operators that the host does not supply."""
-        self.scope = scope
+        self.scope = Scope()
         self.custom_ops = custom_ops
-        self.lowerings = lowerings or {}
+        self.lowerings = lowerings
+
+    def lower_export(
+        self, name: str, model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, Sequence[Dimension]]
+    ) -> Export:
+        graph, dimensions = model.graph, Dimensions(self.scope)
+        # Before IR version 4, every initializer had to be listed as an input.
+        inputs = [value for value in graph.inputs if value.const_value is None or model.ir_version >= 4]
+        ports = tuple(input_port(value, dims, shapes) for value in inputs)
+        slots = tuple(Slot(port.name) for port in ports)
+        given = dict(zip(inputs, map(dimensions.bind, ports, slots), strict=True))
+        self.scope.record(given.values())
+        results = self.lower_graph(graph, [], outer=ChainMap(given), opsets=model.opset_imports)
+        self.scope.root.results = tuple(map(self._result_slot, graph.outputs, results))
+        output_ports = tuple(map(dimensions.output_port, graph.outputs, results))
+        return Export(name, ports, slots, output_ports, self.scope.root, dict(model.metadata_props))
+
+    def _result_slot(self, value: ir.Value, item: Item) -> Slot:
+        """Where one of the graph's outputs is, once the whole graph has been lowered."""
+        return self.scope.slot_of(item)
 
     def lower_graph(
         self, graph: ir.Graph, inputs: Sequence[Item], *, outer: Environment, opsets: Mapping[str, int]
@@ -43,6 +61,7 @@ class Walker:
         for name, value in graph.initializers.items():
             if value not in values and value.const_value is not None:
                 values[value] = constant_from(value.const_value, f"initializer {name!r}")
+        self.scope.record(values.maps[0].values())
         lower_graph = partial(self.lower_graph, outer=values, opsets=opsets)
         rounding = Rounding(graph, self.custom_ops)
         for onnx_node in graph:
@@ -52,19 +71,23 @@ class Walker:
                 operands.pop()
             if qualified_name(onnx_node) not in self.custom_ops:
                 schemas.check_inputs(node, operands)
+            self.scope.source = node.where
             results = self._lower_node(node, operands, values, opsets)
+            self.scope.source = node.where  # its subgraphs' nodes have had their turn
             for position, value in enumerate(onnx_node.outputs):
                 if position < len(results) and (item := results[position]) is not None:
                     values[value] = rounding.applied(onnx_node, value, _with_declared_rank(node, value, item))
+                    self.scope.record([values[value]])
                 elif value.uses() or value.is_graph_output():
                     node.fail(f"it cannot give the output {value.name!r}", "export the model without that output")
+        self.scope.source = ""
         return [values[value] for value in graph.outputs]
 
     def _lower_node(
         self, node: Node, operands: Sequence[Item | None], values: Environment, opsets: Mapping[str, int]
     ) -> Results:
-        name, start = qualified_name(node.onnx), next_serial()
-        lower = self.lowerings.get(name) or LOWERINGS.get(functions.CUSTOM if name in self.custom_ops else name)
+        name = qualified_name(node.onnx)
+        lower = self.lowerings.get(name) or LOWERINGS.get(CUSTOM if name in self.custom_ops else name)
 
         def again(old: Item, new: Item) -> Results:
             return self._lower_node(node, [new if item is old else item for item in operands], values, opsets)
@@ -87,13 +110,10 @@ class Walker:
         lowered = lower(node, *operands)
         results = list(lowered) if isinstance(lowered, Sequence) else [lowered]
         for position, item in enumerate(results):
-            if isinstance(item, Tensor) and item.serial > start:
+            if isinstance(item, Tensor) and item not in self.scope.homes:
                 if math.prod(max(size.low, 1) for size in item.shape) >= _TOO_MANY:
                     node.fail(f"a result of the shape {list(item.shape)} is too large for any memory")
                 results[position] = folding.folded(self.scope.with_short_sizes(item))
-        for tensor in ancestry((item for item in results if isinstance(item, Tensor)), lambda t: t.serial > start):
-            if tensor.serial > start:
-                tensor.source = tensor.source or node.where
         return results
 
 

@@ -24,6 +24,20 @@ _REQUIRED: Any = object()
 _MOST_MEMBERS: Final = 8  # of a broadcast size that later broadcasts take apart, which costs work for each
 
 
+class UndecodedText(str):
+    """An attribute that is not UTF-8. A custom operator gets its bytes."""
+
+    data: bytes
+
+
+def attribute_text(data: bytes) -> str:
+    decoded = data.decode(errors="backslashreplace")
+    if decoded.encode() != data:
+        decoded = UndecodedText(decoded)
+        decoded.data = data
+    return decoded
+
+
 def describe(node: ir.Node) -> str:
     name = node.name or next((value.name for value in node.outputs if value.name), "")
     return f"{qualified_name(node)} node {name!r}"

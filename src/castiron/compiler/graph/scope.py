@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Final, TypeAlias
@@ -14,7 +14,7 @@ from castiron.compiler.host import plan
 from castiron.compiler.host.plan import Block, Slot
 from castiron.compiler.kernel_ir.arithmetic import integer_range
 from castiron.compiler.kernels import constants, folding, views
-from castiron.compiler.kernels.fusion import next_serial
+from castiron.compiler.kernels.fusion import ancestry
 from castiron.compiler.kernels.tensor import External, Pointwise, Tensor
 from castiron.compiler.symbolic import INT64_MAX, INT64_MIN, ZERO, Expr, Size, Symbol
 from castiron.format.dtypes import DType
@@ -50,13 +50,31 @@ class Scope:
     """Collects steps. Kernels are not among them yet: `needs` says which tensors must be ready before which step."""
 
     def __init__(self) -> None:
-        self.block = self.root = Block()
-        self.needs: dict[tuple[int, int], list[Tensor]] = {}  # by the block's id and the step's position in it
+        self.root = Block()
+        self._path: tuple[Block, ...] = (self.root,)
+        self.needs: dict[tuple[Block, int], list[Tensor]] = {}  # by a block and the step's position in it
         self.slots: dict[Tensor, Slot] = {}
-        self.history: list[tuple[int, Block]] = [(next_serial(), self.root)]  # from which serial on, in which block
+        self.homes: dict[Tensor, tuple[Block, ...]] = {}  # in program order, with the blocks around each
+        self.source = ""  # the node that is being lowered
         self.broadcasts: dict[Expr, frozenset[Expr]] = {}  # the sizes that met to give a size
         self._known: ChainMap[Hashable, Any] = ChainMap()
         self._symbols = itertools.count()
+
+    @property
+    def block(self) -> Block:
+        return self._path[-1]
+
+    def record(self, items: Iterable[Item]) -> None:
+        """Adds new tensors to the program. One that is used outside its block moves out to a block around both."""
+
+        def is_out_of_reach(tensor: Tensor) -> bool:
+            home = self.homes.get(tensor)
+            return home is None or home != self._path[: len(home)]
+
+        for tensor in filter(is_out_of_reach, ancestry((x for x in items if isinstance(x, Tensor)), is_out_of_reach)):
+            tensor.source = tensor.source or self.source
+            home = self.homes.get(tensor, self._path)
+            self.homes[tensor] = tuple(a for a, b in zip(home, self._path, strict=False) if a is b)
 
     def symbol(self, low: int = 0, high: int = INT64_MAX) -> Symbol:
         return symbolic.symbol(f"s{next(self._symbols)}", low, high)
@@ -67,32 +85,29 @@ class Scope:
     @contextmanager
     def nested(self, block: Block | None = None) -> Iterator[Block]:
         """The block of a branch or a loop, new or to be continued. Its own step is emitted afterwards."""
-        outer, self.block, self._known = self.block, block or Block(), self._known.new_child()
-        self.history.append((next_serial(), self.block))
+        self._path, self._known = (*self._path, block or Block()), self._known.new_child()
         try:
             yield self.block
         finally:
-            self.block, self._known = outer, self._known.parents
-            self.history.append((next_serial(), outer))
+            self._path, self._known = self._path[:-1], self._known.parents
 
     def checkpoint(self) -> tuple[int, int, int]:
-        return len(self.needs), len(self.slots), len(self.history)
+        return len(self.needs), len(self.slots), len(self.homes)
 
     def roll_back(self, checkpoint: tuple[int, int, int]) -> None:
         """Forgets the nested blocks that were made since."""
-        while len(self.needs) > checkpoint[0]:
-            self.needs.popitem()
-        while len(self.slots) > checkpoint[1]:
-            self.slots.popitem()
-        del self.history[checkpoint[2] :]
+        tables: list[dict[Any, Any]] = [self.needs, self.slots, self.homes]
+        for table, length in zip(tables, checkpoint, strict=True):
+            while len(table) > length:
+                table.popitem()
 
     def adopt(self, block: Block) -> None:
         """Makes a nested block's steps and tensors those of the current one."""
         for position in range(len(block.steps) + 1):
-            if tensors := self.needs.pop((id(block), position), None):
-                self.needs.setdefault((id(self.block), len(self.block.steps) + position), []).extend(tensors)
+            if tensors := self.needs.pop((block, position), None):
+                self.needs.setdefault((self.block, len(self.block.steps) + position), []).extend(tensors)
         self.block.steps += block.steps
-        self.history = [(serial, self.block if home is block else home) for serial, home in self.history]
+        self.homes = {tensor: tuple(b for b in home if b is not block) for tensor, home in self.homes.items()}
 
     def require(self, condition: Expr, where: str, cause: str, values: Sequence[Expr]) -> None:
         if condition != 1 and ("holds", condition) not in self._known:
@@ -110,7 +125,8 @@ class Scope:
             if isinstance(item, Pointwise) and not item.is_pinned and item.order[-1:] == (item.rank - 1,):
                 item.order = tuple(range(item.rank))  # its rows stay whole, so no kernel loses much by this
             tensor = item if item.is_row_major else views.copy(item)
-            self.needs.setdefault((id(self.block), len(self.block.steps)), []).append(tensor)
+            self.record([tensor])
+            self.needs.setdefault((self.block, len(self.block.steps)), []).append(tensor)
             self._known[item] = self.slots.setdefault(tensor, Slot(item.source))
         slot: Slot = self._known[item]
         return slot

@@ -30,6 +30,10 @@ class Blob:
     produce: Callable[[], np.ndarray[Any, Any]]
     source: str  # the node or initializer that it came from
 
+    def key(self) -> tuple[object, ...]:
+        """All that a kernel which reads it may depend on."""
+        return type(self), *(value for name, value in vars(self).items() if name not in ("produce", "source"))
+
 
 @dataclass(frozen=True)
 class Allocate:
@@ -89,7 +93,7 @@ class Call:
     keywords: tuple[tuple[str, object], ...] = ()  # for an import: names, with values that can be constants
 
 
-@dataclass
+@dataclass(eq=False)
 class Block:
     steps: list["Step"] = field(default_factory=list)
     results: tuple[Slot, ...] = ()

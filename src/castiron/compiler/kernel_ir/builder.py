@@ -68,7 +68,7 @@ class Builder(Arithmetic):
         self._lanes = _Lanes()
 
     def finish(self, name: str) -> Function:
-        return Function(name, list(self.parameters.values()), without_dead_code(self.body, set()))
+        return Function(name, list(self.parameters.values()), without_dead_code(self.body, set()), tuple(self.faults))
 
     def parameter(self, key: Hashable, dtype: DType = INDEX, *, is_pointer: bool = False) -> Value:
         if key not in self.parameters:
@@ -190,7 +190,11 @@ class Builder(Arithmetic):
         return variable
 
     def call(self, function: Function, *arguments: Value | Size) -> None:
-        self.emit("call", [a if isinstance(a, Value) else self.integer(a) for a in arguments], detail=function)
+        """A fault of the routine becomes one of the caller."""
+        status = Value(self, DType.int32)
+        self.emit("call", [a if isinstance(a, Value) else self.integer(a) for a in arguments], status, function)
+        for code, fault in enumerate(function.faults, 1):
+            self.check(status.ne(code), fault)
 
     # Vectors and masks
 

@@ -1,42 +1,17 @@
-"""The kernel IR: structured control flow over scalars, explicit vectors and pointers. Every emitter reads this.
-
-Pure operations, whose operands all have the same number of lanes:
-
-    add sub mul div rem   integer division truncates, and must not be by 0 or overflow; integers wrap
-    and or xor shl shr    shr is arithmetic for signed types; a shift is by less than the width
-    eq ne lt le           ne is true for NaN, the others false
-    neg abs sqrt floor ceil rint trunc fma select
-    convert bitcast       to the result's type; a float that does not fit its integer gives some value
-    splat iota any        scalar to vector; 0, 1, 2...; whether any lane is true
-    shuffle extract       by the constant lanes in `detail`
-    offset                pointer + elements
-
-The others:
-
-    load store            (pointer, [value], [mask]): consecutive elements; a masked-off lane loads 0
-    gather scatter        (pointer, offsets, [value], [mask])
-    variable get set      a mutable value
-    scratch               a pointer to the task's own memory, at the byte in `detail`
-    prefetch              (pointer) into the cache level in `detail`; never faults
-    check                 (condition): unless it holds, ends the kernel with the status in `detail`
-    call                  the Function in `detail`
-    intrinsic             the target's own instruction named in `detail`
-    for                   (start, stop); its result is the counter, and `detail` a hint to unroll, for GPUs
-    if                    (condition), with two bodies
-    while                 runs its first body, leaves unless the operand holds, runs the second, and repeats
-"""
+"""The kernel IR: structured control flow over scalars, explicit vectors and pointers. Every emitter reads this."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from castiron.compiler.symbolic import Expr
 from castiron.format.dtypes import DType
+from castiron.format.native import Fault
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a value's operators are its builder's methods
     from castiron.compiler.kernel_ir.arithmetic import Arithmetic
 
 Number: TypeAlias = "Value | float"
@@ -133,7 +108,7 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Instruction:
-    op: str
+    op: str  # a key of `operations.OPERATIONS`
     result: Value | None
     operands: tuple[Value, ...]
     detail: Any = None
@@ -147,6 +122,7 @@ class Function:
     name: str
     parameters: list[Value] = field(default_factory=list)
     body: list[Instruction] = field(default_factory=list)
+    faults: tuple[Fault, ...] = ()  # what each status from 1 on means
 
     @cached_property
     def text(self) -> str:
@@ -179,11 +155,17 @@ def walk(body: list[Instruction]) -> Iterator[Instruction]:
             yield from walk(inner)
 
 
+def routines(functions: Iterable[Function]) -> dict[str, Function]:
+    """All that these call, by name."""
+    called = {each.detail.name: each.detail for f in functions for each in walk(f.body) if each.op == "call"}
+    return {**routines(called.values()), **called} if called else {}
+
+
 def without_dead_code(body: list[Instruction], live: set[Value]) -> list[Instruction]:
     """Drops the instructions that have no effect and whose results are not used, or in `live`."""
     kept = []
     for each in reversed(body):
-        if each.result is None or each.bodies or each.result in live:
+        if each.result is None or each.bodies or each.op == "call" or each.result in live:
             live.update(each.operands)
             each.bodies = tuple(without_dead_code(inner, live) for inner in each.bodies[::-1])[::-1]
             kept.append(each)

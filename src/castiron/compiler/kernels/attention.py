@@ -7,7 +7,7 @@ from castiron.compiler.kernel_ir import formats
 from castiron.compiler.kernel_ir.ir import Value, walk, without_dead_code
 from castiron.compiler.kernels import views
 from castiron.compiler.kernels.contraction import Contraction
-from castiron.compiler.kernels.fusion import KernelBuilder, Read
+from castiron.compiler.kernels.fusion import KernelBuilder, Read, ancestry
 from castiron.compiler.kernels.indexing import Index, any_index
 from castiron.compiler.kernels.reductions import Softmax
 from castiron.compiler.kernels.tensor import Pointwise, Tensor
@@ -28,6 +28,7 @@ class Attention(Tensor):
     If `is_guarded`, a row of probabilities that would be NaN is zero.
     """
 
+    incidental = Tensor.incidental | {"absorbed", "score", "score_reads"}
     absorbed: tuple[str, ...] = ()  # the nodes that it stands for
 
     def __init__(
@@ -53,6 +54,11 @@ class Attention(Tensor):
         self.score_reads = tuple(trace.reads)
         operands = (Read(x, any_index(x.shape), masked=False, nested=False) for x in (queries, keys, values))
         self.reads = (*operands, *self.score_reads)
+
+    def traced(self, b: KernelBuilder, index: Index) -> Value:
+        operands = (x.load(b, any_index(x.shape)) for x in (self.queries, self.keys, self.values))
+        score = self.score(b, self.score_index, b.opaque("dot", self.dtype, *operands))
+        return b.opaque("attend", self.dtype, score)
 
 
 def recognise(weights: Tensor, values: Tensor) -> Attention | None:
@@ -83,7 +89,7 @@ def recognise(weights: Tensor, values: Tensor) -> Attention | None:
                 continue
             if _is_head_width(dots.depth[0]) and not trace.is_indirect(uses[0]):
                 fused = _assemble(weights, values, softmax.logits, read.index, dots, at, chain, is_guarded)
-                parts = sorted((dots, *chain, softmax, *outer_chain), key=lambda each: each.serial)
+                parts = (dots, *chain, softmax, *outer_chain)
                 fused.absorbed = tuple(each.source for each in parts)
                 return fused
     return None
@@ -122,7 +128,7 @@ def _assemble(
     return Attention(queries, keys, values, score, is_guarded=is_guarded)
 
 
-def _sources(tensor: Tensor, kind: type[_TensorT]) -> Iterator[tuple[_TensorT, set[Tensor]]]:
+def _sources(tensor: Tensor, kind: type[_TensorT]) -> Iterator[tuple[_TensorT, list[Tensor]]]:
     """The nearest tensors of a kind behind `tensor`, each with the index functions that lead to it."""
     nearby = [tensor]
     for each in nearby:
@@ -130,11 +136,11 @@ def _sources(tensor: Tensor, kind: type[_TensorT]) -> Iterator[tuple[_TensorT, s
             nearby += [read.tensor for read in each.reads if read.tensor not in nearby]
     for found in nearby:
         if isinstance(found, kind):
-            chain: set[Tensor] = {found}
-            for each in sorted(nearby, key=lambda t: t.serial):
+            chain: list[Tensor] = [found]
+            for each in (each for each in ancestry([tensor], nearby.__contains__) if each in nearby):
                 if isinstance(each, Pointwise) and any(read.tensor in chain for read in each.reads):
-                    chain.add(each)
-            yield found, chain - {found}
+                    chain.append(each)
+            yield found, chain[1:]
 
 
 def _is_nan_guard(trace: Trace, result: Value, probability: Value) -> bool:

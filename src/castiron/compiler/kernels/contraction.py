@@ -34,6 +34,9 @@ class Contraction(Tensor):
         operands = (lhs,) if rhs.constant_size is not None else (lhs, rhs)
         self.reads = tuple(Read(x, any_index(x.shape), masked=False, nested=True) for x in operands)
 
+    def traced(self, b: KernelBuilder, index: Index) -> Value:
+        return b.opaque("contract", self.dtype, *(read.tensor.load(b, read.index) for read in self.reads))
+
 
 def contract(lhs: Tensor, rhs: Tensor, batch_rank: int = 0, *, grouped: bool = False) -> Tensor:
     """In the operands' compute type, but uint8 times int8 gives int32. Other types get a plain reduction.

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Final, TypeAlias
+from typing import TypeAlias
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernel_ir import formats
@@ -19,15 +18,11 @@ from castiron.compiler.symbolic import Expr, Size, expr
 from castiron.format.dtypes import DType
 
 Element: TypeAlias = Callable[["KernelBuilder", Index], Value]
-_serials: Final = itertools.count(step=2)
-
-
-def next_serial() -> int:
-    """Only their order matters: a tensor's is above those of all that it reads."""
-    return next(_serials)
 
 
 class Tensor:
+    # The fields that do not shape a kernel, or that `traced` covers.
+    incidental = frozenset({"name", "source", "size", "static_shape", "reads", "element", "narrowed"})
     element: Element | None = None  # its index function, if a reader may compute it by calling one
     reads: tuple[Read, ...] = ()
     cost = 0  # instructions for one element, apart from its reads
@@ -43,7 +38,7 @@ class Tensor:
         self.shape: Shape = tuple(map(expr, shape))
         self.rank = len(self.shape)
         self.order = tuple(range(self.rank) if order is None else order)  # its axes in memory, outermost first
-        self.serial = next_serial()
+        self.name = ""  # in dumps
         self.source = ""  # the node that it came from
 
     def load(self, b: KernelBuilder, index: Iterable[Size]) -> Value:
@@ -55,6 +50,18 @@ class Tensor:
     def known_at(self, index: Index) -> float | None:
         """The element, if it can go into the code as a number."""
         return None
+
+    def key(self) -> Hashable:
+        """With `traced`, all that a kernel which makes this tensor depends on.
+
+        Every field counts unless its kind calls it incidental, so a new one can only keep stages apart.
+        """
+        fields = {name: value for name, value in vars(self).items() if name not in self.incidental}
+        return type(self), *((n, (v.dtype, v.shape) if isinstance(v, Tensor) else v) for n, v in sorted(fields.items()))
+
+    def traced(self, b: KernelBuilder, index: Index) -> Value:
+        """Runs each of its functions once. The result stands for the element."""
+        raise NotImplementedError
 
     @cached_property
     def size(self) -> Expr:
@@ -86,14 +93,16 @@ class Read:
 
 def ancestry(tensors: Iterable[Tensor], follows: Callable[[Tensor], bool] = lambda tensor: True) -> list[Tensor]:
     """These tensors and all that they read, sources first. It stops at those that `follows` refuses."""
-    found, pending = set(), list(tensors)
+    found: dict[Tensor, None] = {}
+    pending, entered = list(tensors)[::-1], set()
     while pending:
-        tensor = pending.pop()
-        if tensor not in found:
-            found.add(tensor)
-            if follows(tensor):
-                pending += [read.tensor for read in tensor.reads]
-    return sorted(found, key=lambda tensor: tensor.serial)
+        if (tensor := pending[-1]) in entered:
+            found[pending.pop()] = None
+            continue
+        entered.add(tensor)
+        if follows(tensor):
+            pending += [read.tensor for read in reversed(tensor.reads) if read.tensor not in entered]
+    return list(found)
 
 
 class KernelBuilder(Builder):
@@ -141,6 +150,12 @@ class KernelBuilder(Builder):
             with self.given({}):
                 return tensor.element(self, index)
         return tensor.element(self, index)
+
+    def opaque(self, op: str, dtype: DType, *operands: Value) -> Value:
+        """In a trace, stands for what a target's schedule does with these values."""
+        result = Value(self, dtype)
+        self.emit(op, operands, result)
+        return result
 
     def computes(self, tensor: Tensor) -> bool:
         return tensor not in self.stored

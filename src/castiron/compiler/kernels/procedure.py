@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from castiron.compiler.kernel_ir import formats
 from castiron.compiler.kernel_ir.ir import Value
-from castiron.compiler.kernels.fusion import KernelBuilder, Tensor, next_serial
+from castiron.compiler.kernels.fusion import KernelBuilder, Tensor
 from castiron.compiler.kernels.indexing import Index, any_index
 from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.symbolic import Size, expr
@@ -15,7 +16,10 @@ from castiron.compiler.symbolic import Size, expr
 class Output(Tensor):
     """Memory that a Procedure fills in as it likes."""
 
-    procedure: Procedure
+    procedure: Procedure  # it may do anything, so as a part of the key it is like no other
+
+    def traced(self, b: KernelBuilder, index: Index) -> Value:
+        return Value(b, formats.compute_type(self.dtype))
 
     def store(self, b: KernelBuilder, index: Iterable[Size], value: Value) -> None:
         b.write(self, tuple(map(expr, index)), value)
@@ -41,5 +45,5 @@ class Procedure:
         for phase in phases:
             phase.body(trace, any_index(tuple(map(expr, phase.shape))))
         for output in outputs:
-            output.procedure, output.serial = self, next_serial()
+            output.procedure = self
             output.reads = tuple(read for read in trace.reads if read.tensor not in self.outputs)

@@ -7,7 +7,7 @@ once the whole graph is known.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Final, Literal, TypeAlias
 
 import numpy as np
@@ -18,8 +18,9 @@ from castiron.compiler.kernel_ir.arithmetic import integer_range
 from castiron.compiler.kernel_ir.builder import Builder
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernel_ir.operations import Array
-from castiron.compiler.kernels.fusion import Element, KernelBuilder, Read, Tensor
+from castiron.compiler.kernels.fusion import Element, KernelBuilder, Tensor
 from castiron.compiler.kernels.indexing import Index, Shape, any_index
+from castiron.compiler.kernels.layout import order_after
 from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.symbolic import Size, expr
 from castiron.format.dtypes import DType
@@ -78,12 +79,21 @@ class Pointwise(Tensor):
         copies = [read for read, value in trace.reads.items() if value is result and not read.masked]
         self.is_view = len(copies) == len(self.reads) == 1 and not self.cost and not self.is_pinned
         if order is None:
-            self.order = _order_after(trace, self.index)
+            self.order = order_after(trace, self.index)
         self.constant_size = _constant_size(self, self.index, trace, result)
+
+    def key(self) -> Hashable:
+        """A kernel sees nothing but the index function, whatever else a subclass remembers."""
+        return self.dtype, self.shape, self.order
+
+    def traced(self, b: KernelBuilder, index: Index) -> Value:
+        return self.element(b, index)
 
 
 class Reduction(Tensor):
     """Combines `term(b, index, position)` over every position below `extents`."""
+
+    incidental = Tensor.incidental | {"term"}
 
     def __init__(
         self,
@@ -103,8 +113,11 @@ class Reduction(Tensor):
         assert result.dtype is self.dtype
         self.reads = tuple(trace.reads)
         self.cost = trace.cost(result) + 1
-        self.order = _order_after(trace, self.index)
+        self.order = order_after(trace, self.index)
         self.constant_size = _constant_size(self, self.index + self.position, trace, result, self.extents)
+
+    def traced(self, b: KernelBuilder, index: Index) -> Value:
+        return b.opaque("reduce", self.dtype, self.term(b, index, self.position))
 
     def identity(self, b: Builder) -> Value:
         low, high = (-math.inf, math.inf) if self.dtype.kind == "f" else integer_range(self.dtype)
@@ -135,29 +148,3 @@ def _constant_size(tensor: Tensor, index: Index, trace: Trace, result: Value, ex
     largest = max(filter(None, sizes), default=0)
     work = math.prod(max(int(size), 1) for size in tensor.shape + extents)  # an empty tensor's other axes count too
     return largest if work <= max(_FOLDING_FLOOR, _FOLDING_GROWTH * largest) else None
-
-
-def _order_after(trace: Trace, index: Index) -> tuple[int, ...]:
-    """The layout in which walking a result also walks the fullest of its sources in order."""
-    variables = {i.atom: axis for axis, i in enumerate(index) if i != 0}
-
-    def places(read: Read) -> dict[int, tuple[int, int]]:
-        """For each axis, the innermost and the outermost of the source's that it moves along."""
-        found: dict[int, tuple[int, int]] = {}
-        along = [read.index[axis] for axis in read.tensor.order]
-        for place, i in enumerate(along):
-            for axis in (variables[each] for each in i.symbols if each in variables):
-                found[axis] = place, found.get(axis, (place, place))[1]
-        if not found:
-            return found
-        # Axes that pick from the source through a table, as a resizing does, take the place of what they pick.
-        picked = next((place for place, i in enumerate(along) if trace.depends_on_data(i)), None)
-        return found if picked is None else dict.fromkeys(variables.values(), (picked, picked)) | found
-
-    def fullness(read: Read) -> tuple[int, bool]:
-        return len(places(read)), not read.tensor.is_row_major
-
-    place = places(max(trace.reads, key=fullness)) if trace.reads else {}
-    # An axis that the source lacks stays where it is.
-    moved = iter(sorted(place, key=lambda axis: (place[axis], axis)))
-    return tuple(next(moved) if axis in place else axis for axis in range(len(index)))

@@ -9,11 +9,11 @@ from castiron.compiler.kernels import views
 from castiron.compiler.kernels.contraction import contract
 from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index, unflatten
+from castiron.compiler.kernels.layout import long_axes
 from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
 from castiron.compiler.ops import integer_products
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.windows import Window, window_of
-from castiron.compiler.schedule.stages import long_axes
 from castiron.compiler.symbolic import Expr
 
 _FEW_FILTERS: Final = 8  # for each channel; a product would leave most of its lanes idle

@@ -7,19 +7,17 @@ import numpy as np
 import onnx_ir as ir
 
 from castiron.compiler import symbolic
-from castiron.compiler.frontend import functions
-from castiron.compiler.frontend.convert import UndecodedText, attribute_text
 from castiron.compiler.graph import flow
-from castiron.compiler.graph.node import NOT_COMPUTED, Node, dtype_of, qualified_name
+from castiron.compiler.graph.node import NOT_COMPUTED, Node, UndecodedText, attribute_text, dtype_of, qualified_name
 from castiron.compiler.graph.scope import Item
 from castiron.compiler.graph.signature import containers_of, declared_shape
 from castiron.compiler.host import plan
 from castiron.compiler.host.plan import Slot
-from castiron.compiler.ops.registry import lowering
+from castiron.compiler.ops.registry import CUSTOM, lowering
 from castiron.format.signatures import BUILTIN_PREFIX
 
 
-@lowering(functions.CUSTOM)
+@lowering(CUSTOM)
 def custom(node: Node, *operands: Item | None) -> flow.Results:
     """The model must declare each output's type and rank. What the host returns is checked against them."""
     scope, name = node.scope, qualified_name(node.onnx)

@@ -8,6 +8,8 @@ from castiron.compiler.graph.scope import Item
 Lowering = Callable[..., Item | Sequence[Item | None]]
 """Takes a Node and then the operator's inputs, with None for an omitted one. Its docstring states its limits."""
 
+CUSTOM: Final = "a custom operator"
+
 LOWERINGS: Final[dict[str, Lowering]] = {}
 _LoweringT = TypeVar("_LoweringT", bound=Lowering)
 

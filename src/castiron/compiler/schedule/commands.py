@@ -9,8 +9,8 @@ from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernel_ir.ir import Function
 from castiron.compiler.kernels import constants
 from castiron.compiler.kernels.tensor import Tensor
-from castiron.compiler.schedule.memory import plan_memory
-from castiron.compiler.schedule.runs import Run
+from castiron.compiler.schedule.memory import Arena, plan_memory
+from castiron.compiler.schedule.schedule import Run
 from castiron.compiler.symbolic import Expr
 from castiron.format.native import Command, CommandList, Fault, Operand, Space
 
@@ -49,16 +49,14 @@ class Blobs:
 
 def command_list(
     run: Run, dispatches: Sequence[Dispatch], entry: Callable[[Function], int], blobs: Blobs, sizes_name: str
-) -> tuple[CommandList, tuple[Expr, ...]]:
-    """The list, and the sizes that it needs computed."""
+) -> tuple[CommandList, tuple[Expr, ...], Arena]:
+    """The list, the sizes that it needs computed, and its memory plan."""
     arguments = {tensor: ordinal for ordinal, tensor in enumerate(run.arguments)}
     temporaries = [
         [x for x in dispatch.operands if isinstance(x, Tensor) and x.constant_size is None and x not in arguments]
         for dispatch in dispatches
     ]
-    offsets, arena = plan_memory(
-        {x: x.size * x.memory_type.itemsize for each in temporaries for x in each}, temporaries
-    )
+    arena = plan_memory(temporaries)
     sizes: dict[Expr, int] = {}
 
     def number(value: Expr, space: Space = Space.NUMBER) -> Operand:
@@ -75,7 +73,7 @@ def command_list(
                 return (
                     Operand(Space.ARGUMENT, arguments[item])
                     if item in arguments
-                    else number(offsets[item], Space.ARENA)
+                    else number(arena.offsets[item], Space.ARENA)
                 )
             item = blobs.plain(item)
         return Operand(Space.CONSTANT, blobs.ordinals.setdefault(item, len(blobs.ordinals)))
@@ -84,4 +82,4 @@ def command_list(
         Command(entry(each.kernel), number(each.tasks), tuple(map(operand, each.operands)), each.faults, each.source)
         for each in dispatches
     )
-    return CommandList(run.name, sizes_name, number(arena), commands), tuple(sizes)
+    return CommandList(run.name, sizes_name, number(arena.size), commands), tuple(sizes), arena

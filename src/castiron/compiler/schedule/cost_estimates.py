@@ -10,7 +10,7 @@ from castiron.compiler.kernels.attention import Attention
 from castiron.compiler.kernels.contraction import Contraction
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.schedule.commands import Dispatch
-from castiron.compiler.schedule.stages import Stage
+from castiron.compiler.schedule.schedule import Stage
 from castiron.compiler.symbolic import Expr
 
 _SMALL_TABLE: Final = 4096  # elements; these count in full, which keeps the expressions short

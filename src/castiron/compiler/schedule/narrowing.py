@@ -4,21 +4,23 @@ The slice moves up through whatever works row by row, and stops at a tensor that
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernels import views
 from castiron.compiler.kernels.attention import Attention
 from castiron.compiler.kernels.contraction import Contraction
-from castiron.compiler.kernels.fusion import ancestry
 from castiron.compiler.kernels.indexing import Index, Shape
 from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
+from castiron.compiler.schedule.schedule import Schedule
 from castiron.compiler.symbolic import Expr
 
 
-def narrow(demanded: Collection[Tensor]) -> None:
-    tensors = ancestry(demanded, lambda tensor: tensor.constant_size is None)
+def narrow(schedule: Schedule) -> None:
+    if not schedule.fuses:
+        return
+    tensors, parts = schedule.needed(lambda tensor: tensor.constant_size is None), dict[Tensor, list[Tensor]]()
     costly: set[Tensor] = set()  # index functions alone gain nothing, since they are computed where they are read
     for tensor in tensors:
         if isinstance(tensor, Contraction | Attention) or any(read.tensor in costly for read in tensor.reads):
@@ -26,11 +28,13 @@ def narrow(demanded: Collection[Tensor]) -> None:
     readers: dict[Tensor, list[Tensor]] = defaultdict(list)
     for tensor in reversed(tensors):
         made = [tensor]
-        if tensor in costly and tensor not in demanded and (picked := _picked(tensor, readers[tensor])):
-            made = _Slice(tensor, picked).replace_for(readers[tensor])
+        if tensor in costly and tensor not in schedule.slots and (picked := _picked(tensor, readers[tensor])):
+            made = parts[tensor] = _Slice(tensor, picked).replace_for(readers[tensor])
         for reader in made:
             for source in {read.tensor for read in reader.reads}:
                 readers[source].append(reader)
+    homes = schedule.homes.items()
+    schedule.homes = {each: home for tensor, home in homes for each in (tensor, *reversed(parts.get(tensor, ())))}
 
 
 def _picked(tensor: Tensor, readers: Sequence[Tensor]) -> dict[int, Expr]:
@@ -61,8 +65,8 @@ class _Slice:
     def replace_for(self, readers: Sequence[Tensor]) -> list[Tensor]:
         """Gives the new tensors, readers first."""
         whole, made = self._whole, self._rebuilt()
-        for earlier, tensor in enumerate(made):
-            tensor.serial, tensor.source = whole.serial - earlier, whole.source
+        for number, tensor in enumerate(made):
+            tensor.name, tensor.source = f"{whole.name}.{number}", whole.source
         part = made[0]
         whole.narrowed = lambda b, index: part.load(b, self._inside(index))
         for reader in readers:

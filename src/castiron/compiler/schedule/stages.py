@@ -3,109 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
 from typing import Final
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.attention import Attention
 from castiron.compiler.kernels.contraction import Contraction
-from castiron.compiler.kernels.fusion import KernelBuilder, ancestry
+from castiron.compiler.kernels.fusion import ancestry
 from castiron.compiler.kernels.indexing import Index, Shape, any_index, unflatten
-from castiron.compiler.kernels.procedure import Output
+from castiron.compiler.kernels.layout import full_index, long_axes, long_shape
 from castiron.compiler.kernels.tensor import External, Pointwise, Reduction, Tensor
 from castiron.compiler.kernels.trace import Trace
-from castiron.compiler.schedule.storage import Storage
+from castiron.compiler.schedule.schedule import Schedule, Stage, Unit
 from castiron.compiler.symbolic import Expr, Symbol
 from castiron.format.dtypes import DType
 
-_LONGEST_LONE_ROW: Final = 1 << 14
-_MOST_GROUPED_SOURCES: Final = 128
-_FEW_STREAMS: Final = 4
+_LONGEST_LONE_ROW: Final = 1 << 14  # elements; a longer one is worth sharing among threads
+_MOST_GROUPED_SOURCES: Final = 128  # a kernel's operands are limited
+_FEW_STREAMS: Final = 4  # stores this close together still share their cache lines
+_NARROWEST_VECTOR: Final = 8  # terms; fewer would leave most of a vector's lanes idle
 
 
-def long_axes(tensor: Tensor) -> list[int]:
-    """The axes that are not known to be 1, outermost in memory first."""
-    return [axis for axis in tensor.order if tensor.shape[axis] != 1]
-
-
-def long_shape(tensor: Tensor) -> Shape:
-    return tuple(tensor.shape[axis] for axis in long_axes(tensor))
-
-
-def full_index(tensor: Tensor, index: Sequence[Expr]) -> Index:
-    """From an index along the long axes."""
-    by_axis = dict(zip(long_axes(tensor), index, strict=True))
-    return tuple(by_axis.get(axis, symbolic.ZERO) for axis in range(tensor.rank))
-
-
-@dataclass(eq=False)
-class Unit:
-    """Computes `producer` and stores `result`, which is the same tensor or an index function fused after it."""
-
-    producer: Tensor
-    result: Tensor
-    place: Callable[[Index], Index] = lambda index: index  # from the producer's index to the result's
-    sources: list[Tensor] = field(default_factory=list)  # the stored tensors that it reads
-    nodes: list[str] = field(default_factory=list)
-
-    @property
-    def results(self) -> Sequence[Tensor]:
-        return self.result.procedure.outputs if isinstance(self.result, Output) else (self.result,)
-
-    def store(self, b: KernelBuilder, index: Index, value: Value) -> None:
-        at = self.place(index)
-        if self.result is not self.producer:
-            assert isinstance(self.result, Pointwise)
-            with b.given({self.producer: value}):
-                value = self.result.element(b, at)
-        b.write(self.result, at, value)
-
-
-@dataclass(eq=False)
-class Stage:
-    """If it has `rows`, each row of a unit needs only the same row of the earlier ones, so they run row by row."""
-
-    units: list[Unit]
-    rows: Shape | None = None
-
-    @property
-    def results(self) -> list[Tensor]:
-        return [tensor for unit in self.units for tensor in unit.results]
-
-    @property
-    def sources(self) -> list[Tensor]:
-        return [tensor for unit in self.units for tensor in unit.sources]
-
-    @property
-    def source(self) -> str:
-        """The nodes that were fused into it."""
-        return ", ".join(dict.fromkeys(node for unit in self.units for node in unit.nodes if node))
-
-
-def make_units(storage: Storage) -> dict[Tensor, Unit]:
-    """By their results. Afterwards `storage.stored` no longer has the producers that got an epilogue."""
-    stored = storage.stored
-    computed = [t for t in storage.tensors if t in stored and t.constant_size is None and not isinstance(t, External)]
-    units = {tensor: Unit(tensor, tensor) for tensor in computed}
+def fuse_epilogues(schedule: Schedule) -> None:
+    """Makes the units. A product or reduction with one reader runs that on each result, and is no longer stored."""
+    stored = schedule.stored
+    computed = [t for t in stored if t.constant_size is None and not isinstance(t, External)]
+    units = schedule.units = {tensor: Unit(tensor, tensor) for tensor in computed}
     for tensor in reversed(computed):  # of several producers, the last one takes the epilogue
-        reader = storage.sole_readers.get(tensor)
+        reader = schedule.sole_readers.get(tensor)
         if not isinstance(tensor, Contraction | Attention | Reduction) or not isinstance(reader, Pointwise):
             continue
         place = reader in units and units[reader].producer is reader and _inverse(tensor, reader, stored)
         if place and (isinstance(tensor, Attention) or not _would_scatter(tensor, reader, place)):
             units[reader] = Unit(tensor, reader, place)
             del units[tensor]
-    stored -= set(computed) - set(units)
+    for tensor in set(computed) - set(units):
+        del stored[tensor]
+    positions = {tensor: position for position, tensor in enumerate(schedule.homes)}
     for unit in list(units.values()):
         reached = ancestry((read.tensor for read in unit.result.reads), lambda tensor: tensor not in stored)
+        reached.sort(key=positions.__getitem__)
         unit.sources = [tensor for tensor in reached if tensor in stored]
         unit.nodes = [*unit.producer.absorbed] if isinstance(unit.producer, Attention) else []
         unit.nodes += [tensor.source for tensor in reached if tensor not in stored] + [unit.result.source]
         for sibling in unit.results:
-            stored.add(sibling)
+            stored.setdefault(sibling, stored[unit.result])
             units[sibling] = units.get(unit.results[0], unit)
-    return units
 
 
 def _would_scatter(producer: Tensor, reader: Tensor, place: Callable[[Index], Index]) -> bool:
@@ -165,9 +107,9 @@ def runs_along_rows(reduction: Reduction, stored: Collection[Tensor]) -> bool:
     positions, axes = [i for i in reduction.position if i != 0], long_axes(reduction)
     if not positions or not axes:
         return bool(positions)
-    if symbolic.product(reduction.extents).high < 8:
+    if symbolic.product(reduction.extents).high < _NARROWEST_VECTOR:
         return False
-    if reduction.extents[-1].high < 8 and any(
+    if reduction.extents[-1].high < _NARROWEST_VECTOR and any(
         positions[-1].symbols < i.symbols and i.symbols & reduction.index[axes[-1]].symbols
         for read in trace.reads
         for i in read.index
@@ -176,7 +118,13 @@ def runs_along_rows(reduction: Reduction, stored: Collection[Tensor]) -> bool:
     return strided(positions[-1]) < strided(reduction.index[axes[-1]])
 
 
-def make_stages(units: Sequence[Unit], stored: Collection[Tensor], *, fuse: bool) -> list[Stage]:
+def group_rows(schedule: Schedule) -> None:
+    """Joins neighbouring stages that can run row by row, as those of a softmax can, so that a row stays in cache."""
+    for run in schedule.runs:
+        run.stages = _grouped([stage.units[0] for stage in run.stages], run.stored, fuse=schedule.fuses)
+
+
+def _grouped(units: Sequence[Unit], stored: Collection[Tensor], *, fuse: bool) -> list[Stage]:
     stages: list[Stage] = []
     for unit in units:
         is_row = isinstance(unit.producer, Reduction) and runs_along_rows(unit.producer, stored)

@@ -1,22 +1,23 @@
 """Decides which tensors are kept in memory. All others are computed by the kernels that read them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernels.attention import Attention
 from castiron.compiler.kernels.contraction import Contraction
-from castiron.compiler.kernels.fusion import Read, ancestry
+from castiron.compiler.kernels.fusion import Read
 from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
+from castiron.compiler.schedule.schedule import Schedule
 from castiron.format.dtypes import DType
 
-_DEEPEST: Final = 32  # index functions inside one another
+_DEEPEST: Final = 32  # index functions inside one another, since calling them recurses
 _MOST_READS: Final = 128  # in one kernel, which bounds its operands
 _CHEAP: Final = 2  # instructions that cost less to repeat than a store and a load do
-_CHEAP_WITHOUT_MEMORY: Final = 8
-_CHEAP_MASK: Final = 48
+_CHEAP_WITHOUT_MEMORY: Final = 8  # instructions, for what reads no tensor: a load might miss the cache
+_CHEAP_MASK: Final = 48  # instructions, which is little beside the dot product that each score needs
 _HALVES: Final = (DType.float16, DType.bfloat16)
 
 
@@ -30,46 +31,51 @@ class Use:
     is_score: bool = False  # at every query and key of an attention
 
 
-@dataclass(frozen=True)
-class Storage:
-    stored: set[Tensor]
-    tensors: list[Tensor]  # all that are needed, sources first
-    sole_readers: dict[Tensor, Tensor]  # for what just one kernel reads, once
-
-
-def choose_storage(demanded: Collection[Tensor], home: Callable[[Tensor], Hashable], *, fuse: bool) -> Storage:
-    """`home` gives the branch or loop that a tensor belongs to."""
-    tensors = ancestry(demanded, lambda t: t.constant_size is None or t.is_view or not t.reads)
+def choose_storage(schedule: Schedule) -> None:
+    """Goes from readers to sources, so that it knows every place where a tensor would be computed if it were fused."""
+    demanded, homes = schedule.slots, schedule.homes
+    tensors = schedule.needed(lambda t: t.constant_size is None or t.is_view or not t.reads)
     free, masks = _cheap_tensors(tensors)
     uses: dict[Tensor, set[Use]] = defaultdict(set)
     depth: Counter[Tensor] = Counter()
     reads: Counter[Tensor] = Counter()
     paths: dict[Hashable, int] = {}
-    stored: set[Tensor] = set()
+    stored: dict[Tensor, str] = {}
     shared: list[Pointwise] = []
 
-    def is_inlined(tensor: Tensor) -> bool:
-        if not isinstance(tensor, Pointwise) or tensor.is_pinned or tensor in demanded or depth[tensor] > _DEEPEST:
-            return False
+    def reason_to_store(tensor: Tensor) -> str | None:
+        if tensor in demanded:
+            return "the host needs it"
+        if not isinstance(tensor, Pointwise):
+            return "only an index function can be fused into its readers"
+        if tensor.is_pinned:
+            return "its reader needs this layout"
+        if depth[tensor] > _DEEPEST:
+            return "its readers nest too deeply"
         if tensor.is_view or tensor.is_compressed or tensor in free:
-            return True
-        if tensor.constant_size is not None or not fuse:
-            return False
+            return None  # reading it costs no more than reading a copy would
+        if tensor.constant_size is not None:
+            return "it is computed at compile time"
+        if not schedule.fuses:
+            return "fusion is off"
         if any(reads[use.root] + len(tensor.reads) > _MOST_READS for use in uses[tensor]):
-            return False
+            return "its reader has too many operands"
         if tensor in masks and all(use.is_score for use in uses[tensor]):
-            return True  # storing it would take memory for every query and key
-        if any(use.repeats or home(use.root) is not home(tensor) for use in uses[tensor]):
-            return False
-        if len(uses[tensor]) > 1:
-            shared.append(tensor)
-        return len(uses[tensor]) == 1
+            return None  # storing it would take memory for every query and key
+        if any(use.repeats for use in uses[tensor]):
+            return "a reader takes each element more than once"
+        if any(homes[use.root] is not homes[tensor] for use in uses[tensor]):
+            return "a branch or a loop reads it"
+        if len(uses[tensor]) == 1:
+            return None
+        shared.append(tensor)
+        return f"it is read in {len(uses[tensor])} places"
 
     for tensor in reversed(tensors):
         if not uses[tensor] and tensor not in demanded:
             continue
-        if not is_inlined(tensor):
-            stored.add(tensor)
+        if reason := reason_to_store(tensor):
+            stored[tensor] = reason
             if tensor.constant_size is not None:
                 continue
         own = {Use(tensor)} if tensor in stored else uses[tensor]
@@ -90,18 +96,19 @@ def choose_storage(demanded: Collection[Tensor], home: Callable[[Tensor], Hashab
         tensor: use.root
         for tensor in stored
         for use in uses[tensor]
-        if len(uses[tensor]) == 1 and not use.repeats and tensor not in demanded and home(use.root) is home(tensor)
+        if len(uses[tensor]) == 1 and not use.repeats and tensor not in demanded and homes[use.root] is homes[tensor]
     }
+    # A cheap function of one stored tensor is computed again by each reader, unless it could be that one's epilogue.
     for tensor in reversed(shared):
         sources = [read.tensor for read in tensor.reads]
         is_cheap = tensor.cost <= _CHEAP and sum(x.size == tensor.size for x in sources) <= 1
         if is_cheap and all(x in stored and x not in sole_readers for x in sources):
-            stored.remove(tensor)
+            del stored[tensor]
     # A temporary keeps the precision that it was computed in, so that results do not depend on what is fused.
-    for tensor in stored.difference(demanded):
+    for tensor in stored.keys() - demanded.keys():
         if isinstance(tensor, Pointwise) and tensor.constant_size is None and tensor.dtype in _HALVES:
             tensor.memory_type = DType.float32
-    return Storage(stored, tensors, sole_readers if fuse else {})
+    schedule.stored, schedule.sole_readers = dict(reversed(stored.items())), sole_readers if schedule.fuses else {}
 
 
 def _cheap_tensors(tensors: list[Tensor]) -> tuple[set[Tensor], set[Tensor]]:

@@ -1,13 +1,16 @@
-"""The layouts in which products read their right operand."""
+"""The layouts in which products read their right operand, on every target."""
 
 import enum
+import math
 from dataclasses import dataclass
 from typing import Final
 
+from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernel_ir import formats
 from castiron.compiler.kernel_ir.builder import Builder
 from castiron.compiler.kernel_ir.ir import Value
-from castiron.compiler.symbolic import Size
+from castiron.compiler.kernels.indexing import flatten
+from castiron.compiler.symbolic import Expr, Size
 from castiron.format.dtypes import DType
 
 F32: Final = DType.float32
@@ -20,8 +23,8 @@ class Packing(enum.Enum):
 
     float32 = "a word for each value"
     float16 = "in order"
-    bfloat16 = "two steps share each column's word"
-    int8 = "a step is four values, which share their column's word"
+    bfloat16 = "two values share their column's word"
+    int8 = "four values share their column's word"
 
     @property
     def words(self) -> int:
@@ -29,19 +32,9 @@ class Packing(enum.Enum):
         return PANEL * DType[self.name].itemsize // 4
 
     @property
-    def step(self) -> int:
-        """The depth that one multiplication covers."""
-        return 4 if self is Packing.int8 else 1
-
-    @property
-    def is_narrow(self) -> bool:
-        """Whether its values are widened before they are multiplied."""
-        return self in (Packing.float16, Packing.bfloat16)
-
-    @property
-    def word(self) -> DType:
-        """The type of the sums, and of pointers to panels."""
-        return DType.int32 if self is Packing.int8 else F32
+    def interleaved(self) -> int:
+        """How many neighbours along the depth share their column's word."""
+        return 1 if self is Packing.float16 else 4 // DType[self.name].itemsize
 
 
 @dataclass(frozen=True)
@@ -60,3 +53,12 @@ def widened_steps(b: Builder, packing: Packing, panels: Value, offset: Size) -> 
     halves = b.bitcast(stored, DType.uint16)
     low, high = (formats.decode(b, b.shuffle(halves, halves, range(i, i + PANEL)), DType.float16) for i in (0, PANEL))
     return low, high
+
+
+def element(b: Builder, panels: Blob, batch: Size, k: Expr, column: Expr) -> Value:
+    """One weight. The shape of `panels` starts with the batches and the panels, and the rest is one panel."""
+    together = Packing[panels.dtype.name].interleaved
+    shape = (*panels.shape[:2], math.prod(panels.shape[2:]) // (PANEL * together), PANEL, together)
+    offset = flatten((batch, column // PANEL, k // together, column % PANEL, k % together), shape)
+    pointer = b.parameter(panels, formats.storage_type(panels.dtype), is_pointer=True)
+    return formats.decode(b, b.load(pointer, offset), panels.dtype)

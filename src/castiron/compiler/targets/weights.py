@@ -12,7 +12,6 @@ from castiron.compiler.kernels import constants
 from castiron.compiler.kernels.contraction import Contraction
 from castiron.compiler.kernels.fusion import ancestry
 from castiron.compiler.schedule.commands import Blobs
-from castiron.compiler.targets.cpu import winograd
 from castiron.compiler.targets.panels import PANEL, Packing
 from castiron.format.dtypes import DType
 
@@ -29,21 +28,16 @@ def packed(blobs: Blobs, product: Contraction) -> Blob:
 
     def make() -> Blob:
         if rhs.dtype is DType.int8:
-            return _blob(product, depth, Packing.int8)
+            return in_panels(product, depth, Packing.int8)
         narrows = depth % 2 == 0 and int(rhs.size) >= _SMALLEST_NARROWED
-        return _blob(product, depth, _narrowest(constants.evaluate(rhs)) if narrows else Packing.float32)
+        return in_panels(product, depth, _narrowest(constants.evaluate(rhs)) if narrows else Packing.float32)
 
     return blobs.in_layout(rhs, ("panels", len(product.batch)), make)
 
 
-def packed_for_winograd(blobs: Blobs, product: Contraction) -> Blob:
-    """The same, with a depth of [place, channel]."""
-    depth = winograd.PLACES * int(product.depth[-1])
-    blob = _blob(product, depth, Packing.float32, winograd.transform_weights)
-    return blobs.in_layout(product.rhs, ("winograd", len(product.batch)), lambda: blob)
-
-
-def _blob(product: Contraction, depth: int, packing: Packing, transform: Callable[[Array], Array] = np.asarray) -> Blob:
+def in_panels(
+    product: Contraction, depth: int, packing: Packing, transform: Callable[[Array], Array] = np.asarray
+) -> Blob:
     batch, panels = math.prod(map(int, product.batch)), -(-int(product.columns) // PANEL)
     shape = (batch, panels, *((-(-depth // 4), PANEL, 4) if packing is Packing.int8 else (depth, PANEL)))
 

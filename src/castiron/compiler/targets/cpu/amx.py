@@ -1,4 +1,4 @@
-"""Products on AMX's tile registers, in the blocks that ProductKernel cuts.
+"""Products on AMX's tile registers, in the blocks that GemmKernel cuts.
 
 A float32 is the sum of three bfloat16 parts, each 2^-8 of the one before. The precision says how many of the
 products of those parts are taken.
@@ -12,12 +12,13 @@ from castiron.compiler import symbolic
 from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernel_ir.builder import Builder
 from castiron.compiler.kernel_ir.ir import Function, Value
-from castiron.compiler.schedule.stages import Unit
+from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import INT64_MAX, Expr, ceildiv, expr, minimum
 from castiron.compiler.targets.cpu import tiles
-from castiron.compiler.targets.cpu.gemm import ROW_BLOCK, ProductKernel
+from castiron.compiler.targets.cpu.gemm import ROW_BLOCK, GemmKernel
+from castiron.compiler.targets.cpu.micro_kernels import Tile
 from castiron.compiler.targets.cpu.task import Task
-from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums, Tile
+from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
 from castiron.compiler.targets.panels import F32, PANEL, Packing, Right
 from castiron.format.dtypes import DType
 
@@ -30,19 +31,19 @@ _RIGHT_PANEL: Final = _BLOCK_STEPS * PANEL
 _RIGHT_PART: Final = _TILE.panels * _RIGHT_PANEL
 
 
-class TileProductKernel(ProductKernel):
+class AmxKernel(GemmKernel):
     block_steps = _BLOCK_STEPS
 
-    def __init__(self, b: Task, unit: Unit, weights: Blob | None) -> None:
+    def __init__(self, b: Task, unit: Unit, weights: Blob | None, precision: str) -> None:
         super().__init__(b, unit, weights)
-        self._is_float = self.native is Packing.float32
+        self._is_float = self.micro.right is Packing.float32
         self._part_type = DType.uint16 if self._is_float else DType.uint8
         self._per_word = 4 // self._part_type.itemsize
-        self._left_parts = _PARTS[b.precision] if self._is_float else 1
+        self._left_parts = _PARTS[precision] if self._is_float else 1
         self._right_parts = 1 if self.weights and self.weights.packing is Packing.bfloat16 else self._left_parts
         self._lefts = b.scratch(self._part_type, self._left_parts * _LEFT_PART * self._per_word)
         self._rights = b.scratch(DType.uint32, self._right_parts * _RIGHT_PART)
-        self._result = b.scratch(self.native.word, _TILE.rows * _TILE.columns)
+        self._result = b.scratch(self.micro.accumulator, _TILE.rows * _TILE.columns)
 
     def outer_tile(self) -> Tile:
         return _TILE
@@ -97,7 +98,7 @@ class TileProductKernel(ProductKernel):
         with b.when(1 - self.streams), b.loop(width) as panel, b.loop(self._tiles_deep(depth) * _SIDE) as line:
 
             def step(number: Expr) -> Value:
-                with b.masked(symbolic.less(number, depth // self.native.step)):  # which loads zeros
+                with b.masked(symbolic.less(number, depth // self.micro.depth)):  # which loads zeros
                     return b.load_vector(right.panels, panel * right.stride + number * PANEL, PANEL)
 
             if self._is_float:
@@ -113,11 +114,11 @@ class TileProductKernel(ProductKernel):
     ) -> None:
         b, depth = self.b, expr(left.length) * left.segments
         if ahead is not None:
-            with b.loop(ceildiv(depth // (2 * self.native.step) * ahead.step, PANEL)) as line:
+            with b.loop(ceildiv(depth // (2 * self.micro.depth) * ahead.step, PANEL)) as line:
                 for panel in range(_TILE.panels):
                     b.prefetch(ahead.panels, panel * ahead.stride + line * PANEL, level=2)
         lefts = b.offset(self._lefts, row * _BLOCK_STEPS * self._per_word)
-        routine = _routine(self._part_type, self._left_parts, self._right_parts)
+        routine = _routine(self._part_type, self.micro.accumulator, self._left_parts, self._right_parts)
         b.call(routine, lefts, self._rights, self._result, self._tiles_deep(depth))
         if not self._is_float:
             self._add_result(size, sums)
@@ -149,7 +150,9 @@ class TileProductKernel(ProductKernel):
             top = group * tile.rows
             part = Left(left.base, b.offset(left.rows, top), left.length, left.segments, left.segment_stride)
             own = Sums(b.offset(sums.start, top * sums.stride), sums.stride, sums.accumulate)
-            tiles.multiply(b, tile, (b.named(minimum(height - top, tile.rows), tile.rows + 1), width), part, right, own)
+            tiles.multiply(
+                b, self.micro, tile, (b.named(minimum(height - top, tile.rows), tile.rows + 1), width), part, right, own
+            )
 
 
 def _instruction(b: Builder, name: str, *operands: int | Value) -> None:
@@ -159,11 +162,11 @@ def _instruction(b: Builder, name: str, *operands: int | Value) -> None:
 
 
 @cache
-def _routine(part_type: DType, left_parts: int, right_parts: int) -> Function:
+def _routine(part_type: DType, accumulator: DType, left_parts: int, right_parts: int) -> Function:
     b, per_word = Builder(), 4 // part_type.itemsize
     lefts, rights, result = (
         b.parameter(name, dtype, is_pointer=True)
-        for name, dtype in (("lefts", part_type), ("rights", DType.uint32), ("result", DType.uint32))
+        for name, dtype in (("lefts", part_type), ("rights", DType.uint32), ("result", accumulator))
     )
     count = b.index(b.parameter("count"), below=INT64_MAX)
     corners = [(down, across) for down in (0, 1) for across in (0, 1)]

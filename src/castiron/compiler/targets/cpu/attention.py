@@ -18,11 +18,13 @@ from castiron.compiler.kernels.indexing import Index, any_index, unflatten
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.schedule.commands import THREADS
-from castiron.compiler.schedule.stages import Unit
+from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, ceildiv, expr, maximum, minimum
 from castiron.compiler.targets.cpu import tiles, transposes
+from castiron.compiler.targets.cpu.micro_kernels import FMA, Tile
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Left, Sums
+from castiron.compiler.targets.online_softmax import divisor, greater, has_lost_weights, shift_for
 from castiron.compiler.targets.panels import F32, PANEL, Right
 from castiron.format.dtypes import DType
 
@@ -57,8 +59,8 @@ class AttentionKernel:
         self.padded_depth, self.padded_width = (-(-size // PANEL) * PANEL for size in (self.depth, self.width))
         self.group = _sharing_heads(b, attention)
         self.rows = attention.shape[-2] * self.group
-        self.score_tile = tiles.choose_tile(b.level, expr(_KEY_BLOCK))
-        self.value_tile = tiles.choose_tile(b.level, expr(self.width))
+        self.score_tile = FMA.tile(b.level, expr(_KEY_BLOCK))
+        self.value_tile = FMA.tile(b.level, expr(self.width))
         self.height = min(self.score_tile.rows, self.value_tile.rows)
         self.queries = b.scratch(F32, _QUERY_BLOCK * self.padded_depth)
         self.keys = b.scratch(F32, _KEY_BLOCK * self.padded_depth)
@@ -181,23 +183,19 @@ class AttentionKernel:
                 b.for_each(self.width, stage_value)
             transposes.into_panel(b, rows, b.offset(self.keys, panel * PANEL * self.padded_depth), self.padded_depth)
 
-    def _multiply(self, tile: tiles.Tile, height: Expr, panels: Expr, left: Left, right: Right, sums: Sums) -> None:
+    def _multiply(self, tile: Tile, height: Expr, panels: Expr, left: Left, right: Right, sums: Sums) -> None:
         b = self.b
         with b.loop(ceildiv(panels, tile.panels)) as column_tile:
             first = column_tile * tile.panels
             width = expr(tile.panels) if panels % tile.panels == 0 else minimum(panels - first, tile.panels)
             part = Right(b.offset(right.panels, first * right.stride), right.stride)
             tiles.multiply(
-                b, tile, (height, width), left, part, replace(sums, start=b.offset(sums.start, first * PANEL))
+                b, FMA, tile, (height, width), left, part, replace(sums, start=b.offset(sums.start, first * PANEL))
             )
 
     def _weigh(self, row: Expr, slot: Expr, scores: Value, first_key: Expr) -> None:
         """Turns one query's dot products into weights, relative to its greatest score so far."""
         b = self.b
-
-        def greater(a: Value, other: Value) -> Value:
-            return b.select(other > a, other, a)  # a NaN is passed over here, and reaches the total instead
-
         old_peak = b.load(self.peaks, slot)
         peaks = b.variable(old_peak, b.width)
 
@@ -209,7 +207,7 @@ class AttentionKernel:
         b.for_each(self.key_count, score, first_key, _KEY_BLOCK)
         peak = b.across_lanes(peaks.get(), greater)
         b.store(self.peaks, slot, peak)
-        shift = b.select(peak.eq(-math.inf), 0, peak)
+        shift = shift_for(peak)
         total = b.variable(b.load_vector(self.totals, slot * b.width, b.width), b.width)
         with b.when(symbolic.less(0, first_key)):
             shrink = mathematics.exp_nonpositive(old_peak - shift)
@@ -230,10 +228,9 @@ class AttentionKernel:
         total = b.across_lanes(b.load_vector(self.totals, slot * b.width, b.width), lambda a, other: a + other)
         sums = b.offset(self.sums, slot * self.padded_width)
         if attention.is_guarded:
-            with b.when(total.ne(total)):  # weights of zero, which still let the values' own NaNs through
+            with b.when(has_lost_weights(total)):
                 self._fill(sums, symbolic.ZERO, self.width, 0)
                 with b.loop(self.key_count) as key, b.loop(self.width) as d:
                     b.store(sums, d, b.load(sums, d) + attention.values.load(b, (*self._head(), key, d)) * 0)
-        is_plain = total > 0 if attention.is_guarded else b.condition(symbolic.less(0, self.key_count))
-        scale = 1 / b.select(is_plain, total, 1)
+        scale = 1 / divisor(attention, total)
         b.for_each(self.width, lambda d: self.unit.store(b, (*self._query(row), d), b.load(sums, d) * scale))

@@ -1,7 +1,11 @@
-"""The CPU schedule of a Contraction.
+"""The CPU schedule of a Contraction. A task has a block of rows and a few tiles of columns:
 
-A task takes a block of rows and a few tiles of columns through the depth, block by block, and applies the
-epilogue to each tile as it is finished. The left operand is read where it is, through a table of row offsets,
+    for each block of the depth:
+        for each tile of columns:
+            for each tile of rows:
+                sums += left[rows, block] @ right[block, columns], and after the last block, the epilogue
+
+The left operand is read where it is, through a table of row offsets,
 so a convolution needs no im2col buffer. While one block of weights is in use, the next is being fetched.
 """
 
@@ -15,48 +19,49 @@ from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.contraction import Contraction
 from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index, any_index, unflatten
-from castiron.compiler.schedule.stages import Unit
+from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, ceildiv, select
 from castiron.compiler.targets.cpu import prefetch, tiles, transposes
 from castiron.compiler.targets.cpu.accesses import Accesses
 from castiron.compiler.targets.cpu.depth import Depth, DepthBlock, in_place
+from castiron.compiler.targets.cpu.micro_kernels import Tile, choose_micro_kernel
 from castiron.compiler.targets.cpu.partition import Partition, Rows
 from castiron.compiler.targets.cpu.task import Task
-from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums, Tile
+from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
 from castiron.compiler.targets.panels import F32, PANEL, Packing, Right, widened_steps
 from castiron.format.dtypes import DType
 
+# One block of the left operand and the task's sums then share the second cache.
 ROW_BLOCK: Final = 240
 _COLUMN_BLOCK: Final = 192
 
 
-class ProductKernel:
-    block_steps = 384
+class GemmKernel:
+    block_steps = 384  # so that a block of one panel stays in the first cache while the rows go past it
 
     def __init__(self, b: Task, unit: Unit, weights: Blob | None) -> None:
         product = unit.producer
         assert isinstance(product, Contraction)
         self.b, self.unit, self.product = b, unit, product
-        self.native = Packing.int8 if product.dtype is DType.int32 else Packing.float32
-        self.left_type = DType.uint8 if self.native is Packing.int8 else F32
+        self.micro = choose_micro_kernel(b.level, DType.uint8 if product.dtype is DType.int32 else F32)
         self.rows, self.true_depth = symbolic.product(product.rows), symbolic.product(product.depth)
-        self.total_depth = ceildiv(self.true_depth, self.native.step) * self.native.step
-        self.block_depth = self.block_steps * self.native.step
-        self.register_tile = tiles.choose_tile(b.level, product.columns, self.native)
+        self.total_depth = ceildiv(self.true_depth, self.micro.depth) * self.micro.depth
+        self.block_depth = self.block_steps * self.micro.depth
+        self.register_tile = self.micro.tile(b.level, product.columns)
         self.tile = self.outer_tile()
         self.tiles_per_task = max(_COLUMN_BLOCK // self.tile.columns, 1)
         self.weights: Right | None = None
         self.streams = symbolic.ZERO  # whether one tile holds all the rows, so that each weight is used just once
-        packing = self.native if weights is None else Packing[weights.dtype.name]
+        packing = self.micro.right if weights is None else Packing[weights.dtype.name]
         if weights is not None:
-            pointer = b.parameter(weights, packing.word, is_pointer=True)
+            pointer = b.parameter(weights, self.micro.accumulator, is_pointer=True)
             self.weights = Right(pointer, self.total_depth * packing.words, packing)
             self.streams = symbolic.at_least(self.register_tile.rows, self.rows)
-        self.in_place = in_place(product, b.stored, self.left_type, PANEL // packing.words)
+        self.in_place = in_place(product, b.stored, self.micro.left, PANEL // packing.words)
         self.depth = Depth(
             self.in_place.axes if self.in_place else [(self.total_depth, symbolic.ONE)], self.block_depth
         )
-        self._copied_row = (self.block_steps + PANEL) * self.native.step  # the rows fall into different cache sets
+        self._copied_row = (self.block_steps + PANEL) * self.micro.depth  # the rows fall into different cache sets
 
     def outer_tile(self) -> Tile:
         """What one call of `multiply` covers."""
@@ -68,7 +73,7 @@ class ProductKernel:
         most_tiles = select(self.streams, 1, self.tiles_per_task)
         self.part = part = Partition(b, self.product, tile, self.rows, ROW_BLOCK, most_tiles)
         row_offsets = self._row_offsets(part.rows)
-        all_sums = b.scratch(self.native.word, self.tiles_per_task * ROW_BLOCK * tile.columns)
+        all_sums = b.scratch(self.micro.accumulator, self.tiles_per_task * ROW_BLOCK * tile.columns)
         with b.loop(self.depth.blocks) as number:
             block, is_last = self.depth.block(number), symbolic.equal(number, self.depth.blocks - 1)
             left = Left(self._left(block, part.rows), row_offsets, block.length, block.segments, block.segment_stride)
@@ -81,7 +86,7 @@ class ProductKernel:
                     # Sums that are finished at once can all use the same few lines of cache.
                     place = 0 if self.depth.blocks == 1 else (column_tile - part.first_tile) * ROW_BLOCK + row
                     sums = Sums(b.offset(all_sums, place * tile.columns), tile.columns, accumulate=number)
-                    pairs_done = row_tile * (block.size // (2 * self.native.step))
+                    pairs_done = row_tile * (block.size // (2 * self.micro.depth))
                     ahead = upcoming and replace(upcoming, panels=b.offset(upcoming.panels, pairs_done * upcoming.step))
                     own = replace(left, rows=b.offset(row_offsets, row))
                     self._fetch_activations(left, column_tile, row, height, is_last)
@@ -89,7 +94,7 @@ class ProductKernel:
                         with b.when(self.streams):
                             stored, urgent = self._weights_at(column_tile, block.start), replace(ahead, is_urgent=True)
                             short = replace(tile, rows=self.register_tile.rows)
-                            tiles.multiply(b, short, (height, width), own, stored, sums, urgent)
+                            tiles.multiply(b, self.micro, short, (height, width), own, stored, sums, urgent)
                     if self.streams != 1:
                         with b.when(1 - self.streams):
                             self.multiply(row, (height, width), own, right, sums, ahead)
@@ -98,16 +103,16 @@ class ProductKernel:
         return part.tasks
 
     def prepare_left(self, left: Left, rows: Expr) -> None:
-        """A matrix unit brings each block into its own form here."""
+        """A matrix unit brings each block of the left operand into its own form here."""
 
     def prepare_right(self, right: Right, width: Expr, depth: Expr) -> None:
-        """Likewise."""
+        """A matrix unit brings each block of the right operand into its own form here."""
 
     def multiply(
         self, row: Expr, size: tuple[Expr, Expr], left: Left, right: Right, sums: Sums, ahead: Ahead | None
     ) -> None:
         """One tile, which starts at this row of the task's."""
-        tiles.multiply(self.b, self.tile, size, left, right, sums, ahead)
+        tiles.multiply(self.b, self.micro, self.tile, size, left, right, sums, ahead)
 
     def _fetch_activations(self, left: Left, column_tile: Expr, row: Expr, height: Expr, is_last: Expr) -> None:
         """The next tile's left operand, and what this one's epilogue needs."""
@@ -143,7 +148,7 @@ class ProductKernel:
         b, first, count = self.b, rows.first, rows.count
         if self.in_place:
             return b.offset(b.pointer(self.in_place.tensor), block.offset)
-        copy = b.scratch(self.left_type, ROW_BLOCK * self._copied_row)
+        copy = b.scratch(self.micro.left, ROW_BLOCK * self._copied_row)
         with b.loop(first + count, first, below=self.rows) as row:
 
             def stage(k: Expr) -> None:
@@ -167,15 +172,15 @@ class ProductKernel:
         after_wrap = select(is_last, part.stop_tile % part.all_column_tiles, part.first_tile)
         start = select(wraps, select(is_last, 0, block.start + block.size), block.start)
         right = self._weights_at(select(wraps, after_wrap, column_tile + 1), start)
-        step = self.b.named(ceildiv(2 * right.packing.step * right.packing.words, part.rows.tiles))
+        step = self.b.named(ceildiv(2 * self.micro.depth * right.packing.words, part.rows.tiles))
         return Ahead(right.panels, right.stride, step)
 
     def _right(self, column_tile: Expr, block: DepthBlock) -> Right:
         """One block of the right operand in the native packing, unless it is streamed."""
-        if self.weights and self.weights.packing is self.native:
+        if self.weights and self.weights.packing is self.micro.right:
             return self._weights_at(column_tile, block.start)
         stride = (self.block_steps + 1) * PANEL
-        copy = Right(self.b.scratch(self.native.word, self.tile.panels * stride), stride, self.native)
+        copy = Right(self.b.scratch(self.micro.accumulator, self.tile.panels * stride), stride, self.micro.right)
         fill = self._widen if self.weights else self._transpose_right if self._is_transposed() else self._compute_right
         fill(copy, column_tile, block)
         return copy
@@ -191,7 +196,7 @@ class ProductKernel:
         """Whether the right operand's neighbours in memory are along its depth."""
         index, trace = any_index(self.product.rhs.shape), Accesses(self.b)
         self.product.rhs.load(trace, index)
-        is_matrix = self.native is Packing.float32 and len(self.product.depth) == 1 and 0 not in index[-2:]
+        is_matrix = self.micro.right is Packing.float32 and len(self.product.depth) == 1 and 0 not in index[-2:]
         return is_matrix and trace.strided(index[-2]) < trace.strided(index[-1])
 
     def _transpose_right(self, copy: Right, column_tile: Expr, block: DepthBlock) -> None:
@@ -203,10 +208,10 @@ class ProductKernel:
 
     def _compute_right(self, copy: Right, column_tile: Expr, block: DepthBlock) -> None:
         b, columns = self.b, self.product.columns
-        first, count, steps = (each // self.native.step for each in (block.start, block.size, self.total_depth))
+        first, count, steps = (each // self.micro.depth for each in (block.start, block.size, self.total_depth))
         with b.loop(first + count, first, below=steps) as step:
             if columns % PANEL != 0:  # stale values could be subnormal, and slow
-                zeros = b.splat(b.constant(0, self.native.word), PANEL)
+                zeros = b.splat(b.constant(0, self.micro.accumulator), PANEL)
                 last_panel = self.part.width(column_tile) - 1
                 b.store_vector(copy.panels, last_panel * copy.stride + (step - first) * PANEL, zeros)
 
@@ -227,7 +232,7 @@ class ProductKernel:
             value = b.choose(symbolic.less(k, self.true_depth), lambda: at(k), lambda: b.constant(0, DType.int8))
             return b.convert(value, DType.int32) & 0xFF
 
-        if self.native is Packing.float32:
+        if self.micro.right is Packing.float32:
             return at(step)
         return byte(4 * step) | byte(4 * step + 1) << 8 | byte(4 * step + 2) << 16 | byte(4 * step + 3) << 24
 

@@ -11,9 +11,10 @@ from castiron.compiler.kernel_ir.builder import Variable
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index, any_index, unflatten
+from castiron.compiler.kernels.layout import full_index, long_shape
 from castiron.compiler.kernels.procedure import Phase
 from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
-from castiron.compiler.schedule.stages import Stage, Unit, full_index, long_shape
+from castiron.compiler.schedule.schedule import Stage, Unit
 from castiron.compiler.symbolic import Expr, Size, Symbol, ceildiv, expr, maximum, minimum
 from castiron.compiler.targets.cpu import transposes
 from castiron.compiler.targets.cpu.accesses import Accesses

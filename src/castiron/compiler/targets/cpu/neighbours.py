@@ -9,9 +9,10 @@ from typing import Final
 from castiron.compiler import symbolic
 from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.layout import full_index, long_axes, long_shape
 from castiron.compiler.kernels.tensor import Reduction, Tensor
 from castiron.compiler.kernels.trace import Trace
-from castiron.compiler.schedule.stages import Unit, full_index, long_axes, long_shape
+from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, Size, ceildiv, expr, minimum
 from castiron.compiler.targets.cpu import prefetch
 from castiron.compiler.targets.cpu.loops import spread

@@ -9,11 +9,11 @@ from castiron.compiler.kernels.contraction import Contraction
 from castiron.compiler.kernels.indexing import unflatten
 from castiron.compiler.schedule.commands import THREADS
 from castiron.compiler.symbolic import Expr, Size, ceildiv, maximum, minimum, select
+from castiron.compiler.targets.cpu.micro_kernels import Tile
 from castiron.compiler.targets.cpu.task import Task
-from castiron.compiler.targets.cpu.tiles import Tile
 from castiron.compiler.targets.panels import PANEL
 
-_TASKS_PER_THREAD: Final = 2
+_TASKS_PER_THREAD: Final = 2  # so that a thread which is held up leaves a task to the others
 
 
 class Rows:
@@ -43,14 +43,17 @@ class Partition:
         self._panels = ceildiv(product.columns, PANEL)
         self.all_column_tiles = ceildiv(self._panels, tile.panels)
         batches, wanted = symbolic.product(product.batch), THREADS.expr * _TASKS_PER_THREAD
+        # Columns are cut first, since tasks with different columns share no weights.
         row_blocks = ceildiv(rows, row_block)
         others = maximum(batches * row_blocks, 1)
         column_blocks = maximum(
             1 if tiles_per_task is None else ceildiv(self.all_column_tiles, tiles_per_task), ceildiv(wanted, others)
         )
+        # With few tasks, one left over would keep all threads but one waiting.
         for_all_threads = ceildiv(column_blocks, THREADS.expr) * THREADS.expr
         column_blocks = select(symbolic.less(others, wanted), for_all_threads, column_blocks)
         column_blocks = minimum(column_blocks, self.all_column_tiles)
+        # If the columns run out, the rows are cut further, but never so far that a few tiles no longer share a panel.
         more_rows = minimum(ceildiv(wanted, maximum(batches * column_blocks, 1)), rows // (4 * tile.rows))
         row_blocks = maximum(row_blocks, more_rows)
         self.tasks = batches * row_blocks * column_blocks

@@ -6,33 +6,23 @@ from typing import Final
 
 import numpy as np
 
-from castiron.compiler.host.plan import Blob
-from castiron.compiler.kernel_ir import formats
-from castiron.compiler.kernel_ir.builder import Builder
-from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels import constants
 from castiron.compiler.kernels.contraction import Contraction
-from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.tensor import Tensor
-from castiron.compiler.schedule.kernel_cache import Outline
-from castiron.compiler.targets.panels import F32, PANEL
-from castiron.format.dtypes import DType
+from castiron.compiler.schedule.kernel_cache import StageKey
+from castiron.compiler.targets.panels import F32
 
 _SMALLEST: Final = 1 << 16  # elements; a row is slower to read from panels, so the saving must be worth it
 _ROWS_COMPARED: Final = 256
 
 
 class TiedTables:
-    def __init__(self, producers: Iterable[Tensor]) -> None:
-        self._products = [
-            each
-            for each in producers
-            if isinstance(each, Contraction) and each.dtype is F32 and each.rhs.constant_size is not None
-        ]
+    def __init__(self, products: Iterable[Contraction]) -> None:
+        self._products = [each for each in products if each.dtype is F32 and each.rhs.constant_size is not None]
         self._product_of = cache(self._find_product)
 
-    def looked_up_by(self, outline: Outline) -> dict[Tensor, Contraction]:
-        tables = (read.tensor for read in outline.reads if outline.is_indirect(read))
+    def looked_up_by(self, key: StageKey) -> dict[Tensor, Contraction]:
+        tables = (read.tensor for read in key.reads if key.is_indirect(read))
         return {table: product for table in tables if (product := self._product_of(table))}
 
     def _find_product(self, table: Tensor) -> Contraction | None:
@@ -49,16 +39,3 @@ def _is_transpose(table: Tensor, matrix: Tensor) -> bool:
     left, right = (constants.evaluate(each).view(f"u{table.dtype.itemsize}") for each in (table, matrix))
     blocks = (slice(row, row + _ROWS_COMPARED) for row in range(0, len(left), _ROWS_COMPARED))
     return all(np.array_equal(left[rows], right.T[rows]) for rows in blocks)
-
-
-def load(b: Builder, panels: Blob, index: Index) -> Value:
-    column, step = index
-    pointer, line = b.parameter(panels, F32, is_pointer=True), column // PANEL * panels.shape[-2] + step
-    if panels.dtype is F32:
-        return b.load(pointer, line * PANEL + column % PANEL)
-    if panels.dtype is DType.bfloat16:
-        word, half = line // 2 * PANEL + column % PANEL, step % 2
-    else:
-        word, half = line * (PANEL // 2) + column % PANEL // 2, column % 2
-    bits = b.bitcast(b.load(pointer, word), DType.uint32) >> b.integer(half * 16, DType.uint32)
-    return formats.decode(b, b.convert(bits, DType.uint16), panels.dtype)

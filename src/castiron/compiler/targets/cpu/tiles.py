@@ -1,59 +1,18 @@
 """The register-blocked heart of every product."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernel_ir.arithmetic import INDEX
 from castiron.compiler.kernel_ir.builder import Builder, Variable
 from castiron.compiler.kernel_ir.ir import Function, Value
 from castiron.compiler.symbolic import INT64_MAX, Expr, Size
-from castiron.compiler.targets.cpu import dots
+from castiron.compiler.targets.cpu.micro_kernels import MicroKernel, Tile
 from castiron.compiler.targets.cpu.task import Task
-from castiron.compiler.targets.panels import F32, PANEL, Packing, Right, widened_steps
-from castiron.format.dtypes import DType
+from castiron.compiler.targets.panels import PANEL, Packing, Right, widened_steps
 from castiron.format.levels import Level
-
-
-@dataclass(frozen=True)
-class Tile:
-    rows: int
-    panels: int
-
-    @property
-    def columns(self) -> int:
-        return self.panels * PANEL
-
-
-# By (lanes, registers): the sums, one step of the panels and one broadcast value all stay in registers.
-# More than 8 rows would run out of the general registers that point at them.
-_TILES: Final[Mapping[tuple[int, int], tuple[Tile, ...]]] = {
-    (16, 32): (Tile(8, 3), Tile(6, 4)),
-    (8, 16): (Tile(6, 1),),
-    (4, 32): (Tile(6, 1),),
-    (4, 16): (Tile(2, 1),),
-}
-# Without an instruction for bytes, each operand takes two registers.
-_WIDENING_TILES: Final[Mapping[tuple[int, int], tuple[Tile, ...]]] = {
-    (16, 32): (Tile(6, 3), Tile(8, 2)),
-    (8, 16): (Tile(4, 1),),
-    (4, 32): (Tile(4, 1),),
-    (4, 16): (Tile(2, 1),),
-}
-
-
-def choose_tile(level: Level, columns: Expr, packing: Packing = Packing.float32) -> Tile:
-    widens = packing is Packing.int8 and not level.multiplies_bytes
-    tiles = (_WIDENING_TILES if widens else _TILES)[level.lanes, level.registers]
-    if columns.constant is None:
-        return tiles[-1]
-    panels = max(-(-columns.constant // PANEL), 1)
-    if panels < tiles[0].panels:
-        return Tile(tiles[0].rows, panels)
-    # A narrow tile at the edge is slower than a full one.
-    return min(tiles, key=lambda tile: -panels % tile.panels / tile.panels)
 
 
 @dataclass(frozen=True)
@@ -85,19 +44,26 @@ class Sums:
 
 
 def multiply(
-    b: Task, tile: Tile, size: tuple[Expr, Expr], left: Left, right: Right, sums: Sums, ahead: Ahead | None = None
+    b: Task,
+    micro: MicroKernel,
+    tile: Tile,
+    size: tuple[Expr, Expr],
+    left: Left,
+    right: Right,
+    sums: Sums,
+    ahead: Ahead | None = None,
 ) -> None:
     """sums (+)= left @ right, for `size` rows and panels: at least 1, and at most the tile's."""
     height, width = size
     heights = range(max(height.low, 1), min(height.high, tile.rows) + 1)
-    lines_ahead = 0 if ahead is None else 2 if ahead.is_urgent and not right.packing.is_narrow else 1
+    lines_ahead = 0 if ahead is None else 2 if ahead.is_urgent and right.packing is micro.right else 1
     ahead = ahead or Ahead(right.panels, 0, 0)
     for panels in range(max(width.low, 1), min(width.high, tile.panels) + 1):
         if symbolic.equal(width, panels) == 0:
             continue
         with b.when(symbolic.equal(width, panels)):
             b.call(
-                _routine(b.level, heights, panels, right.packing, left.segments != 1, lines_ahead),
+                _routine(b.level, micro, heights, panels, right.packing, left.segments != 1, lines_ahead),
                 *(left.base, left.rows, right.panels, sums.start, ahead.panels),
                 *(height, left.length, left.segments, left.segment_stride),
                 *(right.stride, sums.stride, sums.accumulate, ahead.stride, ahead.step),
@@ -106,11 +72,17 @@ def multiply(
 
 @cache
 def _routine(
-    level: Level, heights: range, panels: int, packing: Packing, is_segmented: bool, lines_ahead: int
+    level: Level,
+    micro: MicroKernel,
+    heights: range,
+    panels: int,
+    packing: Packing,
+    is_segmented: bool,
+    lines_ahead: int,
 ) -> Function:
     b = Builder()
     b.converts_half = level.converts_half
-    types = (DType.uint8 if packing is Packing.int8 else F32, INDEX, *[packing.word] * 3)
+    types = (micro.left, INDEX, *[micro.accumulator] * 3)
     base, rows, weights, result, upcoming = (b.parameter(n, dtype, is_pointer=True) for n, dtype in enumerate(types))
     height, length, segments, segment_stride, stride, result_stride, accumulate, ahead_stride, ahead_step = (
         b.index(b.parameter(("size", position)), below=INT64_MAX) for position in range(9)
@@ -119,7 +91,7 @@ def _routine(
     right, ahead = Right(weights, stride, packing), Ahead(upcoming, ahead_stride, ahead_step)
     for count in heights:
         with b.when(symbolic.equal(height, count)):
-            registers = _Registers(b, level, Tile(count, panels), packing)
+            registers = _Registers(b, level, micro, Tile(count, panels), packing)
             registers.multiply(left, right, ahead, lines_ahead)
             registers.store(Sums(result, result_stride, accumulate))
     kind = f"{packing.name}{'_segmented' * is_segmented}_ahead{lines_ahead}"
@@ -129,16 +101,16 @@ def _routine(
 class _Registers:
     """The sums of one tile."""
 
-    def __init__(self, b: Builder, level: Level, tile: Tile, packing: Packing) -> None:
-        self.b, self.level, self.tile, self.packing = b, level, tile, packing
-        zero = b.constant(0, packing.word)
+    def __init__(self, b: Builder, level: Level, micro: MicroKernel, tile: Tile, packing: Packing) -> None:
+        self.b, self.level, self.micro, self.tile, self.packing = b, level, micro, tile, packing
+        zero = b.constant(0, micro.accumulator)
         self.sums: list[list[Variable]] = [
             [b.variable(zero, PANEL) for _ in range(tile.panels)] for _ in range(tile.rows)
         ]
 
     def multiply(self, left: Left, right: Right, ahead: Ahead, lines_ahead: int) -> None:
         b, packing, panels = self.b, self.packing, range(self.tile.panels)
-        steps = symbolic.expr(left.length) // packing.step
+        steps, is_narrow = symbolic.expr(left.length) // self.micro.depth, packing is not self.micro.right
         with b.loop(left.segments) as segment:
             base = b.offset(left.base, segment * left.segment_stride)
             starts = [b.offset(base, b.index(b.load_vector(left.rows, row, 1))) for row in range(self.tile.rows)]
@@ -153,22 +125,19 @@ class _Registers:
                 for panel in panels:
                     for line in range(lines_ahead):
                         b.prefetch(ahead.panels, place + panel * ahead.stride + line * PANEL, level=2)
-                widened = [widened_steps(b, packing, each, pair * PANEL) for each in sources if packing.is_narrow]
+                widened = [widened_steps(b, packing, each, pair * PANEL) for each in sources if is_narrow]
                 for half in (0, 1):
                     self._step(starts, pair * 2 + half, [each[half] for each in widened] or columns(pair * 2 + half))
-            if not packing.is_narrow:
+            if not is_narrow:
                 with b.when(steps % 2):
                     self._step(starts, steps - 1, columns(steps - 1))
 
     def _step(self, starts: Sequence[Value], step: Expr, columns: Sequence[Value]) -> None:
-        b, count = self.b, self.packing.step
+        b, count = self.b, self.micro.depth
         for start, row in zip(starts, self.sums, strict=True):
-            factor = b.bitcast(b.load_vector(start, step * count, count), self.packing.word)
+            factor = b.bitcast(b.load_vector(start, step * count, count), self.micro.accumulator)
             for total, column in zip(row, columns, strict=True):
-                if self.packing is Packing.int8:
-                    total.set(dots.add_byte_products(b, self.level, total.get(), b.splat(factor, PANEL), column))
-                else:
-                    total.set(b.fma(factor, column, total.get()))
+                total.set(self.micro.step(b, self.level, total.get(), factor, column))
 
     def store(self, sums: Sums) -> None:
         b = self.b

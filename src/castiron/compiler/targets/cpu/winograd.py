@@ -22,13 +22,16 @@ from castiron.compiler.kernels.contraction import Contraction
 from castiron.compiler.kernels.indexing import Index, any_index, unflatten
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.kernels.trace import Trace
-from castiron.compiler.schedule.stages import Unit
+from castiron.compiler.schedule.commands import Blobs
+from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, Size, Symbol, ceildiv, minimum, select
+from castiron.compiler.targets import weights
 from castiron.compiler.targets.cpu import tiles
+from castiron.compiler.targets.cpu.micro_kernels import FMA
 from castiron.compiler.targets.cpu.partition import Partition, Rows
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
-from castiron.compiler.targets.panels import F32, PANEL, Right
+from castiron.compiler.targets.panels import F32, PANEL, Packing, Right
 from castiron.format.dtypes import DType
 
 PLACES: Final = 16
@@ -79,7 +82,16 @@ def _suits(windows: Array) -> bool:
     return bool((small * (_CHANCE * shares.size) >= np.arange(1, small.size + 1)).all())
 
 
-def transform_weights(windows: Array) -> Array:
+class TransformedWeights(Blob):
+    """Panels with a depth of [place, channel]."""
+
+
+def packed(blobs: Blobs, product: Contraction) -> Blob:
+    blob = weights.in_panels(product, PLACES * int(product.depth[-1]), Packing.float32, _transformed)
+    return blobs.in_layout(product.rhs, ("winograd", len(product.batch)), lambda: TransformedWeights(**vars(blob)))
+
+
+def _transformed(windows: Array) -> Array:
     """From [..., 3, 3, channels, filters] to [..., 4, 4, channels, filters], rounded once."""
     result = windows.astype(np.float64, order="C")
     for axis in (-4, -3):
@@ -95,16 +107,16 @@ def _both_ways(line: Callable[..., Sequence[Value]], square: Sequence[Sequence[V
 
 
 class WinogradKernel:
-    def __init__(self, b: Task, unit: Unit, weights: Blob) -> None:
+    def __init__(self, b: Task, unit: Unit, transformed: Blob) -> None:
         product = unit.producer
         assert isinstance(product, Contraction)
         self.b, self.unit, self.product = b, unit, product
         *images, self.height, self.width = product.rows
         self.grid = (*images, ceildiv(self.height, 2), ceildiv(self.width, 2))
         self.patches, self.channels = symbolic.product(self.grid), int(product.depth[-1])
-        self.tile = tiles.choose_tile(b.level, product.columns)
+        self.tile = FMA.tile(b.level, product.columns)
         self.block = min(_BLOCK_VALUES // self.channels, _MOST_PATCHES)
-        self.weights, self.panel_stride = b.parameter(weights, F32, is_pointer=True), PLACES * self.channels * PANEL
+        self.weights, self.panel_stride = b.parameter(transformed, F32, is_pointer=True), PLACES * self.channels * PANEL
         # An odd number of cache lines between rows, and between places, spreads them over the sets.
         self.input_row = (math.ceil(self.channels / PANEL) | 1) * PANEL
         self.input_place = (self.block | 1) * self.input_row
@@ -185,7 +197,9 @@ class WinogradKernel:
                 start = b.offset(self.sums, place * self.sums_place + row * self.tile.columns)
                 ahead = Ahead(b.offset(upcoming, number * (self.channels // 2) * step), self.panel_stride, step)
                 size = (height, self.part.width(column_tile))
-                tiles.multiply(b, self.tile, size, left, right, Sums(start, self.tile.columns, accumulate=0), ahead)
+                tiles.multiply(
+                    b, FMA, self.tile, size, left, right, Sums(start, self.tile.columns, accumulate=0), ahead
+                )
 
     def _transform_sums(self, column_tile: Expr, slot: Expr) -> None:
         b = self.b

@@ -17,10 +17,12 @@ from castiron.compiler.kernels.attention import Attention
 from castiron.compiler.kernels.indexing import unflatten
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.schedule.commands import Dispatch
-from castiron.compiler.schedule.stages import Unit
+from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, ceildiv
 from castiron.compiler.targets.gpu.tiles import Lines, Resident, Side, Streamed, Sums, Tile
-from castiron.compiler.targets.gpu.workgroup import Context, Workgroup
+from castiron.compiler.targets.gpu.workgroup import Workgroup
+from castiron.compiler.targets.online_softmax import divisor, greater, has_lost_weights, shift_for
+from castiron.compiler.targets.stage_builder import Job
 from castiron.format.dtypes import DType
 
 F32: Final = DType.float32
@@ -29,25 +31,21 @@ _FEW_QUERIES: Final = 2  # up to here, each has a workgroup of its own
 _USUAL_HEAD: Final = 128  # a wider one takes fewer queries and keys at a time, to fit registers and workgroup memory
 
 
-def dispatches(context: Context, unit: Unit) -> list[Dispatch]:
+def dispatches(job: Job, unit: Unit) -> list[Dispatch]:
     """Where the queries are known only at run time, there are two, and one has no tasks."""
     *_, queries, width = unit.producer.shape
     excess = 1 << (-(-int(width) // _USUAL_HEAD) - 1).bit_length()
     is_thin = symbolic.at_least(_FEW_QUERIES, queries)
     schedules = ((Side(1, 1), _KEY_BLOCK, is_thin), (Side(8, 4 // excess), 16, 1 - is_thin))
     return [
-        _AttentionKernel(context, unit, rows, threads, 16 // excess, is_chosen).build()
+        _AttentionKernel(job, unit, rows, threads, 16 // excess, is_chosen).build()
         for rows, threads, is_chosen in schedules
         if is_chosen != 0
     ]
 
 
-def _greater(a: Value, other: Value) -> Value:
-    return a.builder.select(other > a, other, a)  # a NaN is passed over here, and reaches the total instead
-
-
 class _AttentionKernel:
-    def __init__(self, context: Context, unit: Unit, rows: Side, threads: int, step: int, is_chosen: Expr) -> None:
+    def __init__(self, job: Job, unit: Unit, rows: Side, threads: int, step: int, is_chosen: Expr) -> None:
         attention = unit.producer
         assert isinstance(attention, Attention)
         self.unit, self.attention, self.rows, self.threads = unit, attention, rows, threads
@@ -56,7 +54,7 @@ class _AttentionKernel:
         self.score_tile = Tile(rows, Side(threads, _KEY_BLOCK // threads))
         self.value_tile = Tile(rows, Side(threads, -(-int(self.width) // threads)), step)
         grid = (*heads, ceildiv(self.query_count, rows.size))
-        self.b = b = Workgroup(context, symbolic.product(grid) * is_chosen, self.score_tile.invocations)
+        self.b = b = Workgroup(job, symbolic.product(grid) * is_chosen, self.score_tile.invocations)
         *self.head, block = unflatten(b.number, grid)
         self.top = block * rows.size
         self.results = Sums(b, self.value_tile, F32)
@@ -113,11 +111,11 @@ class _AttentionKernel:
 
     def _weigh(self, scores: list[list[Value]]) -> None:
         """Turns scores into weights relative to each query's greatest so far, and rescales what was summed before."""
-        b, results = self.b, self.results
-        own_peaks = [functools.reduce(_greater, row, peak.get()) for row, peak in zip(scores, self.peaks, strict=True)]
+        results = self.results
+        own_peaks = [functools.reduce(greater, row, peak.get()) for row, peak in zip(scores, self.peaks, strict=True)]
         keys = self.score_tile.columns.owned(results.column_thread)
-        for i, peak in enumerate(self._along_rows(own_peaks, _greater)):
-            shift = b.select(peak.eq(-math.inf), 0, peak)
+        for i, peak in enumerate(self._along_rows(own_peaks, greater)):
+            shift = shift_for(peak)
             shrink = mathematics.exp_nonpositive(self.peaks[i].get() - shift)
             weights = [mathematics.exp_nonpositive(score - shift) for score in scores[i]]
             self.peaks[i].set(peak)
@@ -146,9 +144,8 @@ class _AttentionKernel:
         with self.results.each((self.top, 0), (self.query_count, self.width)) as (query, column, value):
             total, result = b.load(totals, (query - self.top) // self.rows.threads), b.variable(value)
             if attention.is_guarded:
-                with b.when(total.ne(total)):  # weights of zero, which still let the values' own NaNs through
+                with b.when(has_lost_weights(total)):
                     result.set(0)
                     with b.loop(self.key_count) as key:
                         result.set(result.get() + attention.values.load(b, (*self.head, key, column)) * 0)
-            is_plain = total > 0 if attention.is_guarded else b.condition(symbolic.less(0, self.key_count))
-            self.unit.store(b, (*self.head, query, column), result.get() / b.select(is_plain, total, 1))
+            self.unit.store(b, (*self.head, query, column), result.get() / divisor(attention, total))

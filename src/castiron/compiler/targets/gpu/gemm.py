@@ -1,37 +1,37 @@
 """The GPU schedules of a Contraction: tiles, and for a few rows, a pass that only streams the right operand."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.host.plan import Blob
-from castiron.compiler.kernel_ir import formats
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.contraction import Contraction
 from castiron.compiler.kernels.indexing import Index, flatten, unflatten
+from castiron.compiler.kernels.layout import long_axes
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.schedule.commands import Dispatch
-from castiron.compiler.schedule.stages import Unit, long_axes
+from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, ceildiv
+from castiron.compiler.targets import panels
 from castiron.compiler.targets.gpu.tiles import Side, Streamed, Sums, Tile
-from castiron.compiler.targets.gpu.workgroup import Context, Workgroup
+from castiron.compiler.targets.gpu.workgroup import Workgroup
 from castiron.compiler.targets.panels import PANEL
-from castiron.format.dtypes import DType
+from castiron.compiler.targets.stage_builder import Job
 
 # From the narrowest. With 128 invocations and at most 32 sums each, several workgroups share a compute unit.
 _TILES: Final = (Tile(Side(32, 4), Side(4, 4)), Tile(Side(16, 4), Side(8, 4)), Tile(Side(8, 8), Side(16, 4)))
 _FEW_ROWS: Final = 6  # up to here, most of a tile would be idle
 _SLICES: Final = 8  # of the depth, that a workgroup sums side by side for few rows
-_STEPS_IN_A_WORD: Final[Mapping[DType, int]] = {DType.bfloat16: 2, DType.int8: 4}  # as the weights are packed
 
 
-class Product:
-    """`weights` are a constant right operand in the CPU's panels, so that a file for both holds them once."""
+class GemmKernel:
+    """`weights` are a constant right operand in the same panels as on a CPU, so that one file holds them once."""
 
-    def __init__(self, context: Context, unit: Unit, weights: Blob | None) -> None:
+    def __init__(self, job: Job, unit: Unit, weights: Blob | None) -> None:
         product = unit.producer
         assert isinstance(product, Contraction)
-        self.context, self.unit, self.product, self.weights = context, unit, product, weights
+        self.job, self.unit, self.product, self.weights = job, unit, product, weights
         self.rows, self.depth = symbolic.product(product.rows), symbolic.product(product.depth)
 
     def dispatches(self) -> list[Dispatch]:
@@ -50,22 +50,13 @@ class Product:
         product, weights = self.product, self.weights
         if weights is None:
             return lambda k: product.rhs.load(b, (*batch, *unflatten(k, product.depth), column))
-        pointer = b.parameter(weights, formats.storage_type(weights.dtype), is_pointer=True)
-        together = _STEPS_IN_A_WORD.get(weights.dtype, 1)
-        panels, words = ceildiv(product.columns, PANEL), ceildiv(self.depth, together)
-        shape: list[Expr | int] = [*product.batch, panels, words, PANEL, together]
-
-        def load(k: Expr) -> Value:
-            offset = flatten((*batch, column // PANEL, k // together, column % PANEL, k % together), shape)
-            return formats.decode(b, b.load(pointer, offset), weights.dtype)
-
-        return load
+        return lambda k: panels.element(b, weights, flatten(batch, product.batch), k, column)
 
     def _tiled(self, is_chosen: Expr) -> Dispatch:
         product, dtype = self.product, self.product.dtype
         tile = next((each for each in _TILES if product.columns.high <= each.columns.size), _TILES[-1])
         grid = (*product.batch, ceildiv(self.rows, tile.rows.size), ceildiv(product.columns, tile.columns.size))
-        b = Workgroup(self.context, symbolic.product(grid) * is_chosen, tile.invocations)
+        b = Workgroup(self.job, symbolic.product(grid) * is_chosen, tile.invocations)
         task = unflatten(b.number, grid)
         batch, top, first_column = task[:-2], task[-2] * tile.rows.size, task[-1] * tile.columns.size
 
@@ -89,7 +80,7 @@ class Product:
         """A workgroup takes one row through one panel. The rows are neighbouring tasks, and share it in the cache."""
         product, dtype = self.product, self.product.dtype
         grid = (*product.batch, ceildiv(product.columns, PANEL), self.rows)
-        b = Workgroup(self.context, symbolic.product(grid) * is_chosen, PANEL * _SLICES)
+        b = Workgroup(self.job, symbolic.product(grid) * is_chosen, PANEL * _SLICES)
         task = unflatten(b.number, grid)
         batch, row, column = task[:-2], task[-1], task[-2] * PANEL + b.invocation % PANEL
         left, right = self._left(b, batch, row), self._right(b, batch, b.clamped(column, product.columns))

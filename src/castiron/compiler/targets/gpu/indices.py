@@ -5,8 +5,8 @@ from typing import Final
 
 from castiron.compiler.kernel_ir.arithmetic import BOOL, INDEX
 from castiron.compiler.kernel_ir.ir import Value
-from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.symbolic import Expr, Operation
+from castiron.compiler.targets.stage_builder import StageBuilder
 from castiron.format.dtypes import DType
 
 SHORT: Final = DType.int32
@@ -30,7 +30,7 @@ def _fits(value: Expr) -> bool:
     return value.low > -_LIMIT and value.high < _LIMIT
 
 
-class ShortIndices(KernelBuilder):
+class ShortIndices(StageBuilder):
     """Indices keep their type. One that fits is computed as an int32 and widened, which its users see through."""
 
     def _short(self, value: Value) -> Value:

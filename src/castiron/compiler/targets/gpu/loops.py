@@ -8,13 +8,15 @@ from castiron.compiler import symbolic
 from castiron.compiler.kernel_ir.builder import NotVectorizableError
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.indexing import Index, unflatten
+from castiron.compiler.kernels.layout import full_index, long_shape
 from castiron.compiler.kernels.procedure import Output, Phase
 from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
 from castiron.compiler.schedule.commands import Dispatch
-from castiron.compiler.schedule.stages import Stage, Unit, full_index, long_shape
+from castiron.compiler.schedule.schedule import Stage, Unit
 from castiron.compiler.symbolic import Expr, Size, ceildiv, maximum
 from castiron.compiler.targets.gpu.team import Team
-from castiron.compiler.targets.gpu.workgroup import Context, Workgroup
+from castiron.compiler.targets.gpu.workgroup import Workgroup
+from castiron.compiler.targets.stage_builder import Job
 from castiron.format.spirv import MAX_INVOCATIONS
 
 _FEWEST_INVOCATIONS: Final = 32
@@ -31,12 +33,12 @@ def _invocations_for(count: int) -> int:
 
 
 def _each_index(
-    context: Context, name: str, shape: Sequence[Size], body: Callable[[Workgroup, Index], None], most: int = 128
+    job: Job, name: str, shape: Sequence[Size], body: Callable[[Workgroup, Index], None], most: int = 128
 ) -> Dispatch:
     """An invocation for each index, with neighbours along the last axis."""
     count = symbolic.product(shape)
     invocations = _invocations_for(min(count.high, most))
-    b = Workgroup(context, ceildiv(count, invocations), invocations)
+    b = Workgroup(job, ceildiv(count, invocations), invocations)
     with b.within(b.number * invocations + b.invocation, count) as flat:
         body(b, unflatten(flat, shape))
     return b.dispatch(name)
@@ -48,15 +50,15 @@ def _store_element(b: Workgroup, unit: Unit, long_index: Index) -> None:
     unit.store(b, index, unit.producer.element(b, index))
 
 
-def pointwise(context: Context, unit: Unit) -> Dispatch:
-    return _each_index(context, "pointwise", long_shape(unit.producer), lambda b, index: _store_element(b, unit, index))
+def pointwise(job: Job, unit: Unit) -> Dispatch:
+    return _each_index(job, "pointwise", long_shape(unit.producer), lambda b, index: _store_element(b, unit, index))
 
 
-def phase(context: Context, step: Phase, outputs: Sequence[Tensor]) -> Dispatch:
+def phase(job: Job, step: Phase, outputs: Sequence[Tensor]) -> Dispatch:
     """A workgroup for each index if the body has lanes to share out, and otherwise an invocation."""
     if not step.is_light:
         with suppress(NotVectorizableError):
-            team = Team(context, symbolic.product(step.shape), outputs)
+            team = Team(job, symbolic.product(step.shape), outputs)
             step.body(team, unflatten(team.number, step.shape))
             if team.has_spread:
                 return team.dispatch("team")
@@ -65,7 +67,7 @@ def phase(context: Context, step: Phase, outputs: Sequence[Tensor]) -> Dispatch:
         b.writes = outputs
         step.body(b, index)
 
-    return _each_index(context, "procedure", step.shape, body, 128 if step.is_light else _FEWEST_INVOCATIONS)
+    return _each_index(job, "procedure", step.shape, body, 128 if step.is_light else _FEWEST_INVOCATIONS)
 
 
 def _length(unit: Unit, rows: Sequence[Expr]) -> Expr:
@@ -90,21 +92,21 @@ def _reduce_part(b: Workgroup, reduction: Reduction, index: Index, first: Size, 
     return b.across_invocations(total.get(), reduction) if together else total.get()
 
 
-def across_results(context: Context, unit: Unit) -> list[Dispatch]:
+def across_results(job: Job, unit: Unit) -> list[Dispatch]:
     """A reduction in which each invocation has a result of its own."""
     reduction = unit.producer
     assert isinstance(reduction, Reduction)
     if symbolic.product(reduction.extents).high > 2 * _PART_OF_AN_INVOCATION:
-        return _in_parts(context, unit, together=False)
+        return _in_parts(job, unit, together=False)
 
     def body(b: Workgroup, long_index: Index) -> None:
         index = full_index(reduction, long_index)
         unit.store(b, index, _reduce_alone(b, reduction, index))
 
-    return [_each_index(context, "reduction", long_shape(reduction), body)]
+    return [_each_index(job, "reduction", long_shape(reduction), body)]
 
 
-def _in_parts(context: Context, unit: Unit, *, together: bool) -> list[Dispatch]:
+def _in_parts(job: Job, unit: Unit, *, together: bool) -> list[Dispatch]:
     reduction = unit.producer
     assert isinstance(reduction, Reduction)
     length = symbolic.product(reduction.extents)
@@ -122,26 +124,26 @@ def _in_parts(context: Context, unit: Unit, *, together: bool) -> list[Dispatch]
         unit.store(b, full_index(reduction, long_index), total.get())
 
     if together:
-        b = Workgroup(context, parts.size, MAX_INVOCATIONS)
+        b = Workgroup(job, parts.size, MAX_INVOCATIONS)
         at = unflatten(b.number, parts.shape)
         value = reduce_part(b, at)
         with b.unanimously():
             parts.store(b, at, value)
         first_pass = b.dispatch("parts")
     else:
-        first_pass = _each_index(context, "parts", parts.shape, lambda b, at: parts.store(b, at, reduce_part(b, at)))
-    return [first_pass, _each_index(context, "reduction", long_shape(reduction), finish)]
+        first_pass = _each_index(job, "parts", parts.shape, lambda b, at: parts.store(b, at, reduce_part(b, at)))
+    return [first_pass, _each_index(job, "reduction", long_shape(reduction), finish)]
 
 
-def row_by_row(context: Context, stage: Stage) -> list[Dispatch]:
+def row_by_row(job: Job, stage: Stage) -> list[Dispatch]:
     rows = stage.rows
     assert rows is not None
     longest = max(_length(unit, rows).high for unit in stage.units)
     if longest <= _SHORT_ROW:
-        return [_each_index(context, "rows", rows, lambda b, row: _row_alone(b, stage, row))]
+        return [_each_index(job, "rows", rows, lambda b, row: _row_alone(b, stage, row))]
     if len(stage.units) == 1 and longest > 2 * _PART_OF_A_WORKGROUP:
-        return _in_parts(context, stage.units[0], together=True)
-    b = Workgroup(context, symbolic.product(rows), _invocations_for(longest // _ELEMENTS_EACH))
+        return _in_parts(job, stage.units[0], together=True)
+    b = Workgroup(job, symbolic.product(rows), _invocations_for(longest // _ELEMENTS_EACH))
     _row_together(b, stage, unflatten(b.number, rows))
     return [b.dispatch("rows")]
 

@@ -13,7 +13,8 @@ from castiron.compiler.kernel_ir.ir import Instruction, Value, walk
 from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.symbolic import Expr, Size, expr
-from castiron.compiler.targets.gpu.workgroup import Context, Workgroup
+from castiron.compiler.targets.gpu.workgroup import Workgroup
+from castiron.compiler.targets.stage_builder import Job
 from castiron.format.dtypes import DType
 
 _INVOCATIONS: Final = 64
@@ -22,10 +23,10 @@ _INVOCATIONS: Final = 64
 class Team(Workgroup):
     """It raises NotVectorizableError where the invocations would have to share more than the outputs."""
 
-    def __init__(self, context: Context, tasks: Size, outputs: Sequence[Tensor]) -> None:
+    def __init__(self, job: Job, tasks: Size, outputs: Sequence[Tensor]) -> None:
         self._serial_cells: set[Value] = set()
         self._is_spread = False
-        super().__init__(context, tasks, _INVOCATIONS)
+        super().__init__(job, tasks, _INVOCATIONS)
         self.width = _INVOCATIONS
         self.writes = outputs
         self.coherent.update(outputs)

@@ -1,23 +1,21 @@
 """The builder of one GPU kernel. It is written for one invocation, and a task is a workgroup of them."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Final
 
 from castiron.compiler import symbolic
-from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernel_ir import formats
 from castiron.compiler.kernel_ir.arithmetic import BOOL, INDEX
 from castiron.compiler.kernel_ir.ir import Instruction, Number, Value
 from castiron.compiler.kernels.indexing import Index
-from castiron.compiler.kernels.tensor import Constant, Reduction, Tensor
+from castiron.compiler.kernels.tensor import Reduction, Tensor
 from castiron.compiler.schedule.commands import Dispatch
 from castiron.compiler.symbolic import Expr, Size, ceildiv, expr
 from castiron.compiler.targets.gpu import rounding
 from castiron.compiler.targets.gpu.indices import SHORT, ShortIndices
-from castiron.compiler.targets.vulkan.words import BuiltIn
+from castiron.compiler.targets.stage_builder import Job
 from castiron.format.dtypes import DType
 from castiron.format.native import Fault
 
@@ -26,27 +24,20 @@ _SAFE_ROUNDS: Final = 60_000
 _CUT_SHORT: Final = Fault("", "this Vulkan driver ends long loops early, so run a smaller input, or use another device")
 
 
-@dataclass(frozen=True)
-class Context:
-    stored: Collection[Tensor]
-    operands: Collection[Tensor]  # those that another stage with the same outline would have others for
-
-
 class Workgroup(ShortIndices):
     """`number` is which of the `tasks` it is, and `invocation` which of its `invocations` runs."""
 
-    def __init__(self, context: Context, tasks: Size, invocations: int) -> None:
-        super().__init__(1, context.stored)
+    def __init__(self, job: Job, tasks: Size, invocations: int) -> None:
+        super().__init__(job, 1)
         self.tasks, self.invocations = expr(tasks), invocations
         self.coherent: set[Tensor] = set()  # what invocations read of one another's writes
-        self._operands = context.operands
         self._trusts_data = False
         self._rounds, self._repeats = 0.0, 1.0
         self._slots: dict[DType, Value] = {}
         self._kept: dict[Tensor, Value] = {}
         self._is_unanimous = False
         self.number = self._counter(self.pure("task", INDEX, 1, []), self.tasks)
-        self.invocation = self._built_in(BuiltIn.LocalInvocationIndex, invocations)
+        self.invocation = self._built_in("LocalInvocationIndex", invocations)
 
     def dispatch(self, name: str) -> Dispatch:
         if self._rounds > _SAFE_ROUNDS:
@@ -54,8 +45,7 @@ class Workgroup(ShortIndices):
         if self._trusts_data:
             self.body.insert(0, Instruction("heed_faults", None, ()))
         self.emit("invocations", [], detail=self.invocations)
-        operands = tuple(key for key in self.parameters if isinstance(key, Tensor | Blob | Expr))
-        return Dispatch(self.finish(name), self.tasks, operands, tuple(self.faults), 0)
+        return self.finished(name, self.tasks)
 
     def _check_that_loops_still_run(self) -> None:
         rounds = self.parameter(expr(2))  # an operand, so that the driver's compiler cannot unroll the loop
@@ -81,8 +71,8 @@ class Workgroup(ShortIndices):
     def _counter(self, value: Value, below: Size) -> Expr:
         return symbolic.ZERO if below == 1 else self._symbol(value, extent=expr(below)).expr
 
-    def _built_in(self, which: BuiltIn, below: int) -> Expr:
-        return self._counter(self._wide(self.pure("built_in", SHORT, 1, [], which.name)), below)
+    def _built_in(self, which: str, below: int) -> Expr:
+        return self._counter(self._wide(self.pure("built_in", SHORT, 1, [], which)), below)
 
     def named(self, value: Expr, below: Size) -> Expr:
         """`value`, computed here, with the promise that 0 <= value < below."""
@@ -175,8 +165,6 @@ class Workgroup(ShortIndices):
     def _read_anew(self, tensor: Tensor, index: Index) -> Value:
         if tensor in self._kept:
             return self._kept[tensor]
-        if isinstance(tensor, Constant) and tensor in self._operands:
-            return self.fetch(tensor, index)  # even at a known index, its value must stay out of the code
         return super()._read_anew(tensor, index)
 
     @contextmanager
@@ -207,8 +195,8 @@ class Workgroup(ShortIndices):
             self.barrier()  # the last reduction's slots may still be being read
         slots = self._slots[value.dtype]
         if value.dtype.bits == 32:
-            slot = self._built_in(BuiltIn.SubgroupId, self.invocations)
-            count = self._built_in(BuiltIn.NumSubgroups, self.invocations + 1)
+            slot = self._built_in("SubgroupId", self.invocations)
+            count = self._built_in("NumSubgroups", self.invocations + 1)
             value = self._across_subgroup(value, reduction.combiner)
             with self.when(self._collective("elect", BOOL, [])):
                 self.store(slots, slot, value)

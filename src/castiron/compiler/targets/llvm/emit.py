@@ -1,10 +1,10 @@
 """Writes kernels as LLVM IR."""
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Final
 
-from castiron.compiler.kernel_ir.ir import Function, Instruction, Value, walk
+from castiron.compiler.kernel_ir.ir import Function, Instruction, Value, routines
 from castiron.format.dtypes import DType
 
 _FLOATS: Final = {DType.float16: "half", DType.float32: "float", DType.float64: "double"}
@@ -41,17 +41,12 @@ def emit_modules(kernels: Mapping[str, Function]) -> list[str]:
     """One for each kernel, under its name and behind the kernel ABI, and one for each routine that they call."""
     modules = [
         _Writer().module(routine, f"fastcc i32 @{name}", "noinline", scratch=False)
-        for name, routine in _routines(kernels.values()).items()
+        for name, routine in routines(kernels.values()).items()
     ]
     for name, kernel in kernels.items():
         body = _Writer().module(kernel, f"internal i32 @{name}.body", "alwaysinline", scratch=True)
         modules.append(body + _entry_point(name, kernel))
     return modules
-
-
-def _routines(functions: Iterable[Function]) -> dict[str, Function]:
-    called = {each.detail.name: each.detail for f in functions for each in walk(f.body) if each.op == "call"}
-    return {**_routines(called.values()), **called} if called else {}
 
 
 def _entry_point(name: str, kernel: Function) -> str:
@@ -215,6 +210,8 @@ class _Writer:
                 return f"load {kind}, ptr {self._name(operands[0])}"
             case "intrinsic":
                 return self._call(kind, each.detail, typed)
+            case "call":
+                return self._call("fastcc i32", each.detail.name, typed)
         return self._load(each, result)
 
     def _splat(self, scalar: Value, lanes: int) -> str:
@@ -260,8 +257,6 @@ class _Writer:
                 return f"store {typed[1]}, ptr {self._name(each.operands[0])}"
             case "prefetch":
                 return self._call("void", "llvm.prefetch.p0", [typed[0], "i32 0", f"i32 {4 - each.detail}", "i32 1"])
-            case "call":
-                return f"%t{len(self._lines)} = {self._call('fastcc i32', each.detail.name, typed)}"
             case "intrinsic":
                 return self._call("void", each.detail, typed)
             case "scatter":

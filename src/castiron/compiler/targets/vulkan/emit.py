@@ -1,17 +1,4 @@
-"""Writes a kernel as a SPIR-V module, behind the ABI of format.spirv. The kernel is the code of one invocation.
-
-Its values are all scalars. Beyond the common operations of the IR, it may use these:
-
-    invocations         declares that a workgroup has as many as `detail` says
-    task built_in       the workgroup's number; the BuiltIn in `detail`
-    shared private      a pointer to `detail` elements that the workgroup, or the invocation, owns
-    coherent            (pointer): the same, for memory through which a workgroup's invocations talk
-    barrier             for workgroup memory, and if `detail` says so, for coherent memory too
-    subgroup            (value) combined over the subgroup, by the combiner in `detail`
-    elect               true in one invocation of the subgroup
-    heed_faults         does no more if a kernel of this command list has failed a check
-    share_faults        if one invocation of the workgroup has stopped for a fault, all stop
-"""
+"""Writes a kernel as a SPIR-V module, behind the ABI of format.spirv. The kernel is the code of one invocation."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +11,15 @@ from castiron.compiler.kernel_ir.ir import Function, Instruction, Value, walk
 from castiron.compiler.targets.gpu.indices import SHORT, is_short, unwidened
 from castiron.compiler.targets.vulkan import operations
 from castiron.compiler.targets.vulkan.assembler import Assembler, Id
-from castiron.compiler.targets.vulkan.words import BuiltIn, Capability, Decoration, Op, Scope, Semantics, Storage
+from castiron.compiler.targets.vulkan.words import (
+    BuiltIn,
+    Capability,
+    Decoration,
+    ExecutionScope,
+    Op,
+    Semantics,
+    Storage,
+)
 from castiron.format import spirv
 from castiron.format.dtypes import DType
 
@@ -140,7 +135,7 @@ class _Writer:
             case "built_in":
                 return a.built_in(BuiltIn[each.detail])
             case "elect":
-                return a.compute(Op.GroupNonUniformElect, kind, a.constant(Scope.Subgroup))
+                return a.compute(Op.GroupNonUniformElect, kind, a.constant(ExecutionScope.Subgroup))
             case "subgroup":
                 return operations.across_subgroup(a, each.detail, dtype, self._id(each.operands[0]))
             case "div" | "rem" if dtype is DType.uint64 and each.operands[1].constant is None:
@@ -186,14 +181,18 @@ class _Writer:
 
     def _barrier(self, more: Semantics = Semantics.Relaxed) -> None:
         memory = Semantics.AcquireRelease | Semantics.WorkgroupMemory | more
-        scope = self.assembler.constant(Scope.Workgroup)
+        scope = self.assembler.constant(ExecutionScope.Workgroup)
         self.assembler.do(Op.ControlBarrier, scope, scope, self.assembler.constant(memory))
 
     # Faults
 
     def _share_faults(self) -> None:
         a, word = self.assembler, self.assembler.scalar(_WORD)
-        flag = (a.variable(Storage.Workgroup, word), a.constant(Scope.Workgroup), a.constant(Semantics.Relaxed))
+        flag = (
+            a.variable(Storage.Workgroup, word),
+            a.constant(ExecutionScope.Workgroup),
+            a.constant(Semantics.Relaxed),
+        )
         a.do(Op.AtomicStore, *flag, a.constant(0))
         self._barrier()
         with a.selection(operations.negate(a, self._while_healthy(a.constant(True, BOOL)))):
@@ -205,7 +204,9 @@ class _Writer:
     def _atomic(self, op: Op, member: int, *operands: Id) -> Id:
         a = self.assembler
         word, _ = self._place(_Pointer(Storage.PhysicalStorageBuffer, self._pushed(member)), _WORD)
-        return a.compute(op, a.scalar(_WORD), word, a.constant(Scope.Device), a.constant(Semantics.Relaxed), *operands)
+        return a.compute(
+            op, a.scalar(_WORD), word, a.constant(ExecutionScope.Device), a.constant(Semantics.Relaxed), *operands
+        )
 
     def _stop_unless(self, condition: Id) -> None:
         if self._healthy is None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Final
 
 from castiron.compiler.targets.vulkan.assembler import Assembler, Id
-from castiron.compiler.targets.vulkan.words import Capability, Decoration, Glsl, Op, Scope
+from castiron.compiler.targets.vulkan.words import Capability, Decoration, ExecutionScope, Glsl, Op
 from castiron.format.dtypes import DType
 
 _KINDS: Final = "fiub"
@@ -103,4 +103,4 @@ def convert(a: Assembler, value: Id, source: DType, target: DType) -> Id:
 def across_subgroup(a: Assembler, combiner: str, dtype: DType, value: Id) -> Id:
     a.capabilities |= {Capability.GroupNonUniform, Capability.GroupNonUniformArithmetic}
     op = _ACROSS_SUBGROUP[combiner][_KINDS.index(dtype.kind)]
-    return a.compute(op, a.scalar(dtype), a.constant(Scope.Subgroup), _REDUCE, value)
+    return a.compute(op, a.scalar(dtype), a.constant(ExecutionScope.Subgroup), _REDUCE, value)

@@ -155,7 +155,7 @@ class ExecutionMode(IntEnum):
     RoundingModeRTE = 4462
 
 
-class Scope(IntEnum):
+class ExecutionScope(IntEnum):
     Device = 1
     Workgroup = 2
     Subgroup = 3

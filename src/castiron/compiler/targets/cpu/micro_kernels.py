@@ -1,0 +1,123 @@
+"""The innermost step of a product, for each arithmetic and instruction set."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Final
+
+from castiron.compiler.kernel_ir.builder import Builder
+from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.symbolic import Expr
+from castiron.compiler.targets.panels import PANEL, Packing
+from castiron.format.dtypes import DType
+from castiron.format.levels import Level
+
+_PAIR_PRODUCTS: Final = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    panels: int
+
+    @property
+    def columns(self) -> int:
+        return self.panels * PANEL
+
+
+@dataclass(frozen=True, eq=False)
+class MicroKernel:
+    """A step broadcasts one 32-bit word of each left row, and multiplies it with one word of each column."""
+
+    name: str
+    needs: Callable[[Level], bool]
+    left: DType  # how the left operand is stored
+    right: Packing  # how the panels are stored, or what narrower ones are widened to
+    step: Callable[[Builder, Level, Value, Value, Value], Value]  # the arithmetic: (sums, left, right) to sums
+    accumulator: DType
+    tiles: Mapping[tuple[int, int], tuple[Tile, ...]]  # by the level's lanes and registers
+
+    @property
+    def depth(self) -> int:
+        """How much of it one step covers."""
+        return 4 // self.left.itemsize
+
+    def tile(self, level: Level, columns: Expr) -> Tile:
+        tiles = self.tiles[level.lanes, level.registers]
+        if columns.constant is None:
+            return tiles[-1]
+        panels = max(-(-columns.constant // PANEL), 1)
+        if panels < tiles[0].panels:
+            return Tile(tiles[0].rows, panels)
+        # A narrow tile at the edge is slower than a full one.
+        return min(tiles, key=lambda tile: -panels % tile.panels / tile.panels)
+
+
+def _fma(b: Builder, level: Level, sums: Value, left: Value, right: Value) -> Value:
+    return b.fma(left, right, sums)
+
+
+def _by_register(step: Callable[[Builder, Level, Value, Value, Value], Value]) -> Callable[..., Value]:
+    """An intrinsic takes one register, where a panel may fill several."""
+
+    def whole(b: Builder, level: Level, sums: Value, left: Value, right: Value) -> Value:
+        lanes = sums.lanes
+        operands = sums, b.splat(left, lanes), right
+        if lanes == level.lanes:
+            return step(b, level, *operands)
+        halves = (range(start, start + lanes // 2) for start in (0, lanes // 2))
+        low, high = (whole(b, level, *(b.shuffle(x, x, half) for x in operands)) for half in halves)
+        return b.shuffle(low, high, range(lanes))
+
+    return whole
+
+
+@_by_register
+def _bytes_by_vnni(b: Builder, level: Level, sums: Value, left: Value, right: Value) -> Value:
+    operands = [sums, b.bitcast(left, DType.uint8), b.bitcast(right, DType.int8)]
+    return b.pure("intrinsic", DType.int32, level.lanes, operands, f"llvm.x86.avx512.vpdpbusd.{level.lanes * 32}")
+
+
+@_by_register
+def _bytes_by_halves(b: Builder, level: Level, sums: Value, left: Value, right: Value) -> Value:
+    """The shorter way, through vpmaddubsw, saturates."""
+    left, right = b.bitcast(left, DType.uint16), b.bitcast(right, DType.int16)
+    even = _pair_products(b, level, left & 0xFF, right << 8 >> 8)
+    return sums + even + _pair_products(b, level, left >> 8, right >> 8)
+
+
+def _pair_products(b: Builder, level: Level, left: Value, right: Value) -> Value:
+    """Of 16-bit lanes, summed two by two."""
+    if level.architecture == "x86_64":
+        return b.pure("intrinsic", DType.int32, level.lanes, [left, right], _PAIR_PRODUCTS[level.lanes])
+    # A byte times a signed byte fits 16 bits.
+    products = b.bitcast(left, DType.int16) * right
+    return b.pure("intrinsic", DType.int32, 4, [products], "llvm.aarch64.neon.saddlp.v4i32.v8i16")
+
+
+# The sums, one step of the panels and one broadcast value all stay in registers.
+# More than 8 rows would run out of the general registers that point at them.
+_TILES: Final = {
+    (16, 32): (Tile(8, 3), Tile(6, 4)),
+    (8, 16): (Tile(6, 1),),
+    (4, 32): (Tile(6, 1),),
+    (4, 16): (Tile(2, 1),),
+}
+# Without an instruction for bytes, each operand takes two registers.
+_SPLIT_TILES: Final = {
+    (16, 32): (Tile(6, 3), Tile(8, 2)),
+    (8, 16): (Tile(4, 1),),
+    (4, 32): (Tile(4, 1),),
+    (4, 16): (Tile(2, 1),),
+}
+
+FMA: Final = MicroKernel("fma", lambda _: True, DType.float32, Packing.float32, _fma, DType.float32, _TILES)
+_MICRO_KERNELS: Final = (
+    FMA,
+    MicroKernel("vnni8", lambda level: level.has_vnni, DType.uint8, Packing.int8, _bytes_by_vnni, DType.int32, _TILES),
+    MicroKernel("split8", lambda _: True, DType.uint8, Packing.int8, _bytes_by_halves, DType.int32, _SPLIT_TILES),
+)
+
+
+def choose_micro_kernel(level: Level, left: DType) -> MicroKernel:
+    """The first, and so the fastest, that the level can run."""
+    return next(each for each in _MICRO_KERNELS if each.left is left and each.needs(level))
