@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import castiron
-from machine import RUNNABLE
+from tests.machine import RUNNABLE
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["CASTIRON_VERIFY"] = "1"

@@ -11,9 +11,9 @@ import pytest
 
 import castiron
 from castiron.cli.main import main
-from cli.commandline import invoke, vulkan_device
-from module.sources import parse
-from probes import in_child
+from tests.cli.commandline import invoke, vulkan_device
+from tests.probes import in_child
+from tests.sources import parse
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

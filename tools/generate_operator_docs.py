@@ -11,7 +11,7 @@ import onnx
 
 import castiron.compiler.ops  # noqa: F401 (fills the table)
 from castiron.compiler.ops.registry import CUSTOM, LOWERINGS
-from tests.operators import onnx_cases
+from tests.compiler.ops import onnx_cases
 
 PATH = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 OLDEST_OPSET = 7
@@ -34,9 +34,9 @@ compared.
 
 {reasons}
 
-`python -m tests.operators.onnx_cases [PATTERN] [--symbolic]` runs them, and
-[not_passing.toml](../tests/operators/not_passing.toml) names each one that does not pass. A test fails when any other
-case does: `make test` runs a share of them, and `make test-full` all.
+`python -m tests.compiler.ops.onnx_cases [PATTERN] [--symbolic]` runs them, and
+[not_passing.toml](../tests/compiler/ops/not_passing.toml) names each one that does not pass. A test fails
+when any other case does: `make test` runs a share of them, and `make test-full` all.
 
 ## Types and numbers
 

@@ -1,6 +1,6 @@
-"""Records today's format in a new folder of tests/module/golden/, for every later runtime to be tested against.
+"""Records today's format in a new folder of tests/format/golden/, for every later runtime to be tested against.
 
-    PYTHONPATH=tests:tests/module python tools/make_golden_files.py 1.1
+    python -m tools.make_golden_files 1.1
 
 Run it once for each release that adds to the format, after giving the programs below a use of what is new.
 ONNX Runtime gives the models' expected outputs.
@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from programs import assorted, call
-from promises import promises
-from replay import plain
-from sources import parse
 
 import castiron
+from tests.compiler.bytecode.programs import assorted, call
+from tests.format.promises import promises
+from tests.format.replay import plain
+from tests.sources import parse
 
-GOLDEN = Path(__file__).resolve().parent.parent / "tests" / "module" / "golden"
+GOLDEN = Path(__file__).resolve().parent.parent / "tests" / "format" / "golden"
 CPUS = ["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"]
 RANDOM = np.random.default_rng(0)
 

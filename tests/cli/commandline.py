@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from castiron.cli.main import main
-from module.sources import parse
+from tests.sources import parse
 
 COMMAND = [sys.executable, "-c", "from castiron.cli.main import main; main()"]
 """For the tests that need it in a process of its own."""

@@ -17,10 +17,10 @@ import castiron
 from castiron.cli import peers
 from castiron.cli.main import main
 from castiron.format.levels import LEVELS
-from cli.commandline import COMMAND, build, invoke, report, vulkan_device
-from machine import RUNNABLE
-from models import bert, llama
-from module.sources import parse
+from tests.cli.commandline import COMMAND, build, invoke, report, vulkan_device
+from tests.machine import RUNNABLE
+from tests.models import bert, llama
+from tests.sources import parse
 
 SCALE = """scale (float[n, 3] x, int64[n] k) => (float[n, 3] y, int64[n] twice) {
     y = Mul(x, x)

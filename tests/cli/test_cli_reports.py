@@ -13,8 +13,8 @@ from onnx import numpy_helper
 import castiron
 from castiron.cli import peaks
 from castiron.cli.profile import profile_calls
-from cli.commandline import COMMAND, build, invoke, parse, report
-from models import bert
+from tests.cli.commandline import COMMAND, build, invoke, parse, report
+from tests.models import bert
 
 HOSTILE = "</style></title><script>alert(1)</script>\" onmouseover='x' <img src=x>../../\x1b[2J"
 

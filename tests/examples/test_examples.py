@@ -11,7 +11,7 @@ import pytest
 
 import castiron
 from benchmarks.workloads import models_folder
-from models import llama
+from tests.models import llama
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -7,7 +7,7 @@ import pytest
 import castiron
 from castiron.filesystem.permissions import EVERYONE, OWNER, Readers
 from castiron.filesystem.writing import write_atomically, write_output
-from filesystem.accounts import in_a_folder_with_the_usual_umask, mode_of, other_group  # noqa: F401
+from tests.filesystem.accounts import in_a_folder_with_the_usual_umask, mode_of, other_group  # noqa: F401
 
 # ruff: noqa: F811 - fixtures are imported, and then named as parameters
 

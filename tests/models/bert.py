@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from models.generated import LOWEST, Graph, attention, gelu, layer_norm, linear, split_heads
+from tests.models.generated import LOWEST, Graph, attention, gelu, layer_norm, linear, split_heads
 
 LAYERS, WIDTH, HEADS, HIDDEN, VOCABULARY, POSITIONS = 2, 72, 3, 200, 101, 300
 

@@ -5,7 +5,7 @@ It has grouped-query attention, rotary embeddings, tied output weights, and weig
 
 import numpy as np
 
-from models.generated import LAST, Graph, attention, exported_attention, split_heads
+from tests.models.generated import LAST, Graph, attention, exported_attention, split_heads
 
 LAYERS, HEADS, KEY_HEADS, HEAD, HIDDEN, VOCABULARY = 2, 6, 2, 16, 168, 211
 WIDTH, GROUP, HALF = HEADS * HEAD, HEADS // KEY_HEADS, HEAD // 2

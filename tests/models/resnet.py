@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from models.generated import Graph, classifier_node, classify, conv_node, convolve, windows
+from tests.models.generated import Graph, classifier_node, classify, conv_node, convolve, windows
 
 STEM, CLASSES, HEIGHT, WIDTH = 16, 37, 53, 70
 BLOCKS = [(16, 16, 64, 1), (64, 16, 64, 1), (64, 20, 72, 2), (72, 20, 72, 1)]  # channels in, within and out; stride

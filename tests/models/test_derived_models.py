@@ -9,7 +9,7 @@ from benchmarks.catalogue import find_workload
 from benchmarks.derived import RECIPES, model_path
 from benchmarks.measure import error
 from benchmarks.workloads import decoder_inputs, encoder_inputs, image_inputs, models_folder
-from models.test_real_models import RANDOM_PAST_TOLERANCE, TOLERANCE
+from tests.models.test_real_models import RANDOM_PAST_TOLERANCE, TOLERANCE
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ import onnxruntime
 import pytest
 
 import castiron
-from models import bert, llama, resnet, vit
-from models.generated import worst_error
+from tests.models import bert, llama, resnet, vit
+from tests.models.generated import worst_error
 
 TOLERANCE = 1e-5
 ARCHITECTURES = {"bert": bert, "resnet": resnet, "vit": vit, "llama": llama}

@@ -5,8 +5,8 @@ import pytest
 
 import castiron
 from benchmarks.workloads import decoder_inputs, encoder_inputs, image_inputs, models_folder
-from conftest import RUNNABLE
-from models.generated import worst_error
+from tests.machine import RUNNABLE
+from tests.models.generated import worst_error
 
 pytestmark = pytest.mark.slow
 

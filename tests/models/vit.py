@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from models.generated import (
+from tests.models.generated import (
     Graph,
     attention,
     classifier_node,

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import castiron
-from graph.field_cases import parse
+from tests.compiler.graph.field_cases import parse
 
 X = np.arange(4, dtype=np.float32)
 

@@ -20,11 +20,11 @@ from castiron.format.levels import LEVELS
 from castiron.onnxruntime import digests
 from castiron.onnxruntime.cache import Cache
 from castiron.runtime.cpu.features import missing_features
-from cli.commandline import invoke, report
-from filesystem.accounts import in_a_folder_with_the_usual_umask, mode_of  # noqa: F401
-from machine import RUNNABLE
-from module.sources import parse
-from onnxruntime_api.stand_in import cache_folder, compilations, python, save_adder  # noqa: F401
+from tests.cli.commandline import invoke, report
+from tests.filesystem.accounts import in_a_folder_with_the_usual_umask, mode_of  # noqa: F401
+from tests.machine import RUNNABLE
+from tests.onnxruntime_api.stand_in import cache_folder, compilations, python, save_adder  # noqa: F401
+from tests.sources import parse
 
 # ruff: noqa: F811 - fixtures are imported, and then named as parameters
 

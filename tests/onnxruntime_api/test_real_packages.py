@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cli.commandline import COMMAND
-from onnxruntime_api.stand_in import cache_folder  # noqa: F401
+from tests.cli.commandline import COMMAND
+from tests.onnxruntime_api.stand_in import cache_folder  # noqa: F401
 
 pytestmark = pytest.mark.slow
 

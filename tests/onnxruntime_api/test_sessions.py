@@ -15,10 +15,10 @@ import castiron.onnxruntime as ours
 from castiron.format.dtypes import DType
 from castiron.onnxruntime.capi import onnxruntime_pybind11_state as our_state
 from castiron.onnxruntime.description import type_string
-from cli.commandline import COMMAND
-from graph.field_cases import data, parse
-from graph.running import assert_same
-from onnxruntime_api.stand_in import X, cache_folder, compilations, python, save_adder  # noqa: F401
+from tests.cli.commandline import COMMAND
+from tests.compiler.graph.field_cases import data, parse
+from tests.compiler.graph.running import assert_same
+from tests.onnxruntime_api.stand_in import X, cache_folder, compilations, python, save_adder  # noqa: F401
 
 # ruff: noqa: F811 - fixtures are imported, and then named as parameters
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from graph import test_field_cases
-from graph.random_graphs import random_case
-from graph.running import check_case
-from tests.operators import onnx_cases
-from tests.operators.test_onnx_cases import all_cases
+from tests.compiler.graph import test_field_cases
+from tests.compiler.graph.random_graphs import random_case
+from tests.compiler.graph.running import check_case
+from tests.compiler.ops import onnx_cases
+from tests.compiler.ops.test_onnx_cases import all_cases
 
 PARTS = 40
 

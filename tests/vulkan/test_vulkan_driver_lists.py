@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from glsl_programs import DOUBLE, GROUP, X, Y, add, arena, executable, load, number, ramp, save, size
 from numpy.testing import assert_array_equal
 
 import castiron
 from castiron.runtime.vulkan.hazards import Footprint, barriers_before
+from tests.vulkan.glsl_programs import DOUBLE, GROUP, X, Y, add, arena, executable, load, number, ramp, save, size
 
 
 @pytest.fixture

@@ -8,13 +8,13 @@ import subprocess
 import sys
 
 import pytest
-from glsl_programs import DOUBLE, GROUP, X, Y, compiled, executable, load, number, ramp, save
 
 import castiron
 from castiron.format import spirv
 from castiron.format.native import Variant
 from castiron.format.spirv_module import reflect
-from probes import in_child
+from tests.probes import in_child
+from tests.vulkan.glsl_programs import DOUBLE, GROUP, X, Y, compiled, executable, load, number, ramp, save
 
 
 @pytest.fixture

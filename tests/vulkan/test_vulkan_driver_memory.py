@@ -9,11 +9,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
-from glsl_programs import DOUBLE, X, Y, add, arena, load, ramp, save
 from numpy.testing import assert_array_equal
 
 import castiron
-from probes import status_kib
+from tests.probes import status_kib
+from tests.vulkan.glsl_programs import DOUBLE, X, Y, add, arena, load, ramp, save
 
 WEIGHTS = ramp(5000) * 3
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import castiron
-from module.sources import parse
+from tests.sources import parse
 
 X = np.arange(-2, 4, dtype=np.float32)
 

@@ -3,11 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from shaders import OnVulkan
 
 import castiron
 from castiron.compiler.targets.vulkan import operations
-from kernels.small_models import assert_close, convolved, model_of, normal
+from tests.compiler.targets.cpu.small_models import assert_close, convolved, model_of, normal
+from tests.vulkan.shaders import OnVulkan
 
 slow = pytest.mark.slow
 

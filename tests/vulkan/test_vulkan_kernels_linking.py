@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from glsl_programs import GROUP, compiled
-from shaders import OnVulkan
 
 import castiron
 from castiron.format import spirv
 from castiron.format.spirv_module import reflect
-from kernels.small_models import model_of, normal
-from module.sources import parse
+from tests.compiler.targets.cpu.small_models import model_of, normal
+from tests.sources import parse
+from tests.vulkan.glsl_programs import GROUP, compiled
+from tests.vulkan.shaders import OnVulkan
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

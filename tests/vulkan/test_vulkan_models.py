@@ -3,11 +3,11 @@
 import numpy as np
 import onnxruntime
 import pytest
-from shaders import OnVulkan
 
 from benchmarks.workloads import decoder_inputs, encoder_inputs, image_inputs, models_folder
-from models import bert, llama, resnet, vit
-from models.generated import worst_error
+from tests.models import bert, llama, resnet, vit
+from tests.models.generated import worst_error
+from tests.vulkan.shaders import OnVulkan
 
 slow = pytest.mark.slow
 SMALL_TOLERANCE, TOLERANCE, RANDOM_PAST_TOLERANCE = 1e-5, 1e-4, 1e-3

@@ -13,7 +13,7 @@ from castiron.compiler.targets.llvm.objects import compile_object
 from castiron.format.dtypes import DType
 from castiron.format.levels import LEVELS
 from castiron.format.native import Fault
-from machine import RUNNABLE
+from tests.machine import RUNNABLE
 
 F32 = DType.float32
 

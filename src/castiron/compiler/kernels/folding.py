@@ -13,7 +13,7 @@ import numpy as np
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernel_ir import formats
-from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernel_ir.ir import Number, Value
 from castiron.compiler.kernels import views
 from castiron.compiler.kernels.constants import SMALL, evaluate, every_index
 from castiron.compiler.kernels.indexing import Index

@@ -72,7 +72,7 @@ def _attend(
     if node.attribute("unidirectional", 0) == 1:
         *_, length, total = scores.shape
 
-        def first(b: Kernel, index: Index) -> Expr:
+        def first(b: KernelBuilder, index: Index) -> Expr:
             """The last query sees every key, even if there are more new keys than queries."""
             return symbolic.select(symbolic.equal(index[2], length - 1), total - length, past)
 

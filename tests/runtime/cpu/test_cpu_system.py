@@ -1,0 +1,76 @@
+import importlib.resources
+import os
+import sys
+
+import llvmlite.binding as llvm
+import pytest
+
+from castiron.compiler.targets.cpu.runner import BASELINES, IMAGES, build_image, source_digest
+from castiron.errors import LoadError
+from castiron.format.levels import LEVELS
+from castiron.runtime.cpu import features, system
+from castiron.runtime.cpu.features import missing_features
+from tests.probes import in_child
+from tests.runtime.cpu.handmade import executable
+
+
+@pytest.mark.parametrize("architecture", BASELINES)
+@pytest.mark.parametrize("name", IMAGES)
+def test_the_shipped_code_is_current(name, architecture):
+    shipped = importlib.resources.files("castiron.runtime.cpu").joinpath(f"{name}-{architecture}.elf").read_bytes()
+    digest = source_digest(name, architecture).encode()
+    assert digest in build_image(name, architecture)
+    assert digest in shipped, "build it again, as compiler/targets/cpu/runner.py says"
+
+
+def test_features_agree_with_llvm():
+    theirs = llvm.get_host_cpu_features()
+    known = {name for bits in features._X86_FEATURES.values() for name in bits}
+    assert features.host_features() == {name for name in known if theirs.get(name)} | {os.uname().machine}
+    for level in LEVELS.values():
+        assert set(level.features) <= known | {level.architecture}
+
+
+def test_unknown_features_are_missing():
+    assert missing_features(["riscv64", os.uname().machine, "avx1024"]) == ["riscv64", "avx1024"]
+
+
+def test_another_system_gets_a_clear_message(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(LoadError, match=r"darwin[\s\S]*Linux"):
+        system.architecture()
+
+
+def test_default_threads_obey_affinity():
+    def pinned():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        return executable(None).threads
+
+    assert in_child(pinned) == 1
+
+
+V1 = "3:cpuset:/other\n2:cpu,cpuacct:/pod\n0::/\n"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("", {}, 16),
+        ("0::/\n", {"cpu.max": "max 100000"}, 16),
+        ("0::/\n", {"cpu.max": "250000 100000"}, 3),
+        ("0::/\n", {"cpu.max": "10000 100000"}, 1),
+        ("0::/\n", {"cpu.max": "6400000 100000"}, 16),
+        ("0::/a:b/c\n", {"a:b/cpu.max": "200000 100000", "a:b/c/cpu.max": "800000 100000"}, 2),
+        ("0::/seen/from/the/host\n", {"cpu.max": "400000 100000"}, 4),
+        (V1, {"cpu/pod/cpu.cfs_quota_us": "500000", "cpu/pod/cpu.cfs_period_us": "100000"}, 5),
+        (V1, {"cpu/pod/cpu.cfs_quota_us": "-1", "cpu/pod/cpu.cfs_period_us": "100000"}, 16),
+        (V1, {"cpu/other/cpu.cfs_quota_us": "100000", "cpu/other/cpu.cfs_period_us": "100000"}, 16),
+    ],
+)
+def test_default_threads_obey_cgroup_quotas(groups, files, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    tree = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": text + "\n" for name, text in files.items()}
+    for name, text in tree.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert system.usable_cores(str(tmp_path)) == expected
