@@ -45,7 +45,10 @@ def _classifier(config: transformers.PreTrainedConfig) -> Example:
 
 def _efficientnet() -> Example:
     b0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "image_size": 224, "hidden_dim": 1280}
-    return _classifier(transformers.EfficientNetConfig(**b0, drop_connect_rate=0.0))
+    example = _classifier(transformers.EfficientNetConfig(**b0, drop_connect_rate=0.0))
+    # Its own pool has a window larger than its input, which OpenVINO refuses.
+    example.model.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)
+    return example
 
 
 def _whisper() -> Example:

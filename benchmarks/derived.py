@@ -5,6 +5,7 @@
 Each is also made on first use, and kept beside its source.
 """
 
+import itertools
 import logging
 import sys
 import tempfile
@@ -47,6 +48,13 @@ def _sentences() -> list[Inputs]:
 
 def _images(side: int = 224) -> list[Inputs]:
     return [{"pixel_values": image} for image in np.split(image_inputs(3, side)["pixel_values"], 3)]
+
+
+def _detector_qdq(source: Path, path: Path) -> None:
+    """The decoding of the boxes, from the Softmax on, stays in float32: a byte is too coarse for coordinates."""
+    decoding = itertools.dropwhile(lambda node: node.op_type != "Softmax", onnx.load(source).graph.node)
+    excluded = [node.name for node in decoding]
+    _static_qdq(source, path, partial(_images, 640), per_channel=True, nodes_to_exclude=excluded)
 
 
 def _float16(source: Path, path: Path) -> None:
@@ -97,7 +105,7 @@ RECIPES = {
     "minilm_qdq_products": Recipe("minilm", partial(_static_qdq, samples=_sentences, op_types_to_quantize=["MatMul"])),
     "resnet50_qdq": Recipe("resnet50", partial(_static_qdq, samples=_images, per_channel=True)),
     "mobilenet_v2_qdq": Recipe("mobilenet_v2", partial(_static_qdq, samples=_images, per_channel=True)),
-    "yolov8n_qdq": Recipe("yolov8n", partial(_static_qdq, samples=partial(_images, 640), per_channel=True)),
+    "yolov8n_qdq": Recipe("yolov8n", _detector_qdq),
     "minilm_float16": Recipe("minilm", _float16),
     "minilm_transformer": Recipe("minilm", _transformer_optimised),
     "minilm_saved": Recipe("minilm", _session_optimised),
