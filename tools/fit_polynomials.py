@@ -41,6 +41,18 @@ def problems(precision):
             # The floor keeps the fit from wandering off where erfc is too small to matter.
             lambda x: x * max(mp.erfc(x), mp.ldexp(8, -precision)) / mp.erf(x),
         ),
+        "ERFC": (
+            "log2(erfc(x)) = x P(x), as nearly as a sum with 1 can tell",
+            (0, {24: 4, 53: 6}[precision]),
+            lambda x: mp.log(mp.erfc(x), 2) / x,
+            lambda x: x * mp.log(2) * max(mp.erfc(x), mp.ldexp(8, -precision)) / 3,
+        ),
+        "EXP2": (
+            "2^r = 1 + r P(r), for |r| <= 1 / 2, as nearly as ERFC needs",
+            (-0.5, 0.5),
+            lambda r: mp.powm1(2, r) / r,
+            lambda r: abs(r) / mp.power(2, r) / 5,
+        ),
         "ATANH": ("atanh(s) = s + s z P(z), with z = s² <= (3 - √8)²", (0, widest_ratio), *odd(mp.atanh)),
         "ATANH_TAIL": (
             "atanh(s) = s + s z / 3 + s z² P(z), with the further bits that a power needs",

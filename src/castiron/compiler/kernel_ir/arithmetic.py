@@ -249,12 +249,17 @@ class Arithmetic:
         """The given lanes of a and b laid end to end."""
         return self.pure("shuffle", a.dtype, len(lanes), [a, b], tuple(lanes))
 
-    def across_lanes(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """Combines a vector's lanes into one scalar."""
+    def fold_lanes(self, value: Value, lanes: int, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combines a vector's halves until it has no more than so many lanes."""
         value = self.computed(value)
-        while value.lanes > 2:
+        while value.lanes > lanes:
             half = value.lanes // 2
             value = combine(*(self.shuffle(value, value, range(start, start + half)) for start in (0, half)))
+        return value
+
+    def across_lanes(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combines a vector's lanes into one scalar."""
+        value = self.fold_lanes(value, 2, combine)
         if value.lanes == 1:
             return value
         return combine(*(self.pure("extract", value.dtype, 1, [value], lane) for lane in (0, 1)))

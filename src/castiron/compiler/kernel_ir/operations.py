@@ -75,6 +75,7 @@ OPERATIONS: Final[Mapping[str, Op]] = {
     "check": Op("b", detail=int),  # Unless it holds, the function ends with the given status.
     "call": Op("*", "*", detail=object),  # The result is the status of the given function.
     "intrinsic": Op("*", "*", detail=str),  # The target's own instruction.
+    "settle": Op("T", "T"),  # The same value, in one x86 register. The optimiser moves no arithmetic across this.
     "for": Op("ii", "i", detail=int, bodies=1),  # The result is the counter, and the detail asks a GPU to unroll.
     "if": Op("b", bodies=2),
     "while": Op("b", bodies=2),  # It runs the first body, leaves unless the operand holds, and runs the second.

@@ -47,8 +47,7 @@ def mish(x: Value) -> Value:
 
 
 def gelu(x: Value) -> Value:
-    half = x * 0.5
-    return x.builder.fma(half, mathematics.erf(x * math.sqrt(0.5)), half)
+    return x * 0.5 * mathematics.one_plus_erf(x * math.sqrt(0.5))
 
 
 def gelu_tanh(x: Value) -> Value:

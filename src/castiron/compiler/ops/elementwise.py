@@ -29,6 +29,9 @@ _ARITHMETIC: Final[Mapping[str, Callable[[Value, Value], Value]]] = {
 def arithmetic(node: Node, a: Tensor, b: Tensor) -> Tensor:
     node.require_same_type(a, b)
     node.require_kind("fiu", a)
+    for x, other in ((a, b), (b, a)) if node.op == "Add" else ():
+        if isinstance(x, _Erf) and other.size == 1 and node.constant(other) == 1:  # as exporters spell GELU
+            return node.pointwise(lambda value, _: mathematics.one_plus_erf(value), x.argument, other)
     return node.pointwise(_ARITHMETIC[node.op], a, b)
 
 
@@ -137,10 +140,16 @@ def in_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return extended
 
 
+class _Erf(Pointwise):
+    def __init__(self, argument: Tensor) -> None:
+        self.argument = argument
+        super().__init__(argument.dtype, argument.shape, lambda b, index: mathematics.erf(argument.load(b, index)))
+
+
 @lowering("Erf")
 def erf(node: Node, x: Tensor) -> Tensor:
     node.require_kind("fiu", x)
-    return node.pointwise(in_floats(mathematics.erf), x)
+    return _Erf(x) if x.dtype.kind == "f" else node.pointwise(in_floats(mathematics.erf), x)
 
 
 @lowering("Pow")

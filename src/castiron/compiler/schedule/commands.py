@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final, TypeVar
 
 from castiron.compiler import symbolic
 from castiron.compiler.host.plan import Blob
@@ -16,6 +16,8 @@ from castiron.format.native import Command, CommandList, Fault, Operand, Space
 
 THREADS: Final = symbolic.symbol("threads", 1, 1 << 16)
 """May decide how work is cut into tasks, but never the order of a sum."""
+
+_T = TypeVar("_T", bound=Blob | None)
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,13 @@ class Blobs:
 
     def __init__(self) -> None:
         self.ordinals: dict[Blob, int] = {}  # of those that kernels read, in the order of their first use
-        self._by_layout: dict[tuple[Tensor, Hashable], Blob] = {}
+        self._by_layout: dict[tuple[Tensor, Hashable], Any] = {}
 
-    def in_layout(self, tensor: Tensor, layout: Hashable, make: Callable[[], Blob]) -> Blob:
+    def in_layout(self, tensor: Tensor, layout: Hashable, make: Callable[[], _T]) -> _T:
         if (tensor, layout) not in self._by_layout:
             self._by_layout[tensor, layout] = make()
-        return self._by_layout[tensor, layout]
+        made: _T = self._by_layout[tensor, layout]
+        return made
 
     def plain(self, tensor: Tensor) -> Blob:
         order = range(tensor.rank) if tensor.is_row_major else tensor.order

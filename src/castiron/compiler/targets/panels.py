@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 from castiron.compiler.host.plan import Blob
@@ -24,6 +24,7 @@ class Packing(enum.Enum):
     float32 = "a word for each value"
     float16 = "in order"
     bfloat16 = "two values share their column's word"
+    int16 = "two integers share their column's word"
     int8 = "four values share their column's word"
 
     @property
@@ -42,6 +43,9 @@ class Right:
     panels: Value
     stride: Size
     packing: Packing = Packing.float32
+
+    def from_panel(self, b: Builder, panel: Expr) -> "Right":
+        return replace(self, panels=b.offset(self.panels, panel * self.stride))
 
 
 def widened_steps(b: Builder, packing: Packing, panels: Value, offset: Size) -> tuple[Value, Value]:

@@ -48,8 +48,12 @@ def in_panels(
             _pack(part.reshape(batch, depth, part.shape[-1]), packing, result[:, panel])
         return result
 
-    source = max(ancestry([product.rhs]), key=lambda tensor: (not tensor.reads, tensor.constant_size)).source
-    return Blob(DType[packing.name], shape, produce, source)
+    return Blob(DType[packing.name], shape, produce, source_of(product))
+
+
+def source_of(product: Contraction) -> str:
+    """The largest initializer that its weights come from."""
+    return max(ancestry([product.rhs]), key=lambda tensor: (not tensor.reads, tensor.constant_size)).source
 
 
 def _narrowest(values: Array) -> Packing:

@@ -4,7 +4,7 @@ import math
 from typing import Final
 
 from castiron.compiler.kernel_ir.ir import Value
-from castiron.compiler.kernel_ir.mathematics.coefficients import ERF, EXP, LOG_2
+from castiron.compiler.kernel_ir.mathematics.coefficients import ERF, ERFC, EXP, EXP2, LOG_2
 from castiron.compiler.kernel_ir.mathematics.floats import FORMATS, bits_of, in_parts, polynomial, scaled, times_sign
 from castiron.format.dtypes import DType
 
@@ -91,3 +91,15 @@ def erf(x: Value) -> Value:
     b = x.builder
     size = b.minimum(abs(x), 4 if x.dtype is DType.float32 else 6)
     return times_sign(abs(_moderate_expm1(b.fma(size, polynomial(size, ERF[x.dtype]), -size))), x)
+
+
+def one_plus_erf(x: Value) -> Value:
+    """The heart of GELU. The sum needs no small erf's last bits, so this takes two thirds of the arithmetic."""
+    b, form = x.builder, FORMATS[x.dtype]
+    limit = 4 if x.dtype is DType.float32 else 6
+    size = b.select(abs(x) > limit, limit, abs(x))
+    slope = polynomial(size, ERFC[x.dtype])
+    shifted = b.fma(size, slope, form.shifter + form.bias)
+    rest = b.fma(size, slope, form.shifter + form.bias - shifted)
+    minus_power = polynomial(rest, [-each for each in (1, *EXP2[x.dtype])])
+    return times_sign(b.fma(minus_power, _power(bits_of(shifted), x.dtype), 1), x) + 1

@@ -1,11 +1,16 @@
 """Finds where in memory a kernel's body reads and writes."""
 
+from typing import Final
+
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.symbolic import Expr, Symbol
+
+MOST_WAYS: Final = 4  # more would not fit the registers
+_LONG_CHAIN: Final = 6  # multiply-adds, as in the polynomial of any math function
 
 
 class Accesses(Trace):
@@ -20,6 +25,11 @@ class Accesses(Trace):
     def write(self, tensor: Tensor, index: Index, value: Value) -> None:
         self.offsets.append((tensor, tensor.offset(index)))
         self.computed(value)
+
+    def ways(self, position: Expr) -> int:
+        """How many vectors along this position are worth interleaving."""
+        is_plain = position != 0 and not self.strided(position) and not any(each.bodies for each in self.body)
+        return MOST_WAYS if is_plain and sum(each.op == "fma" for each in self.body) >= _LONG_CHAIN else 1
 
     def strided(self, position: Expr) -> int:
         """How many of the accesses would be gathers or scatters in a vector along this position."""

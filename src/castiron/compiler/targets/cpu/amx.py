@@ -45,8 +45,8 @@ class AmxKernel(GemmKernel):
         self._rights = b.scratch(DType.uint32, self._right_parts * _RIGHT_PART)
         self._result = b.scratch(self.micro.accumulator, _TILE.rows * _TILE.columns)
 
-    def outer_tile(self) -> Tile:
-        return _TILE
+    def widen_tile(self, panel_bytes: Expr) -> None:
+        self.tile, self.register_tile = _TILE, Tile(self.register_tile.rows, _TILE.panels)
 
     def build(self) -> Expr:
         b = self.b
@@ -126,7 +126,7 @@ class AmxKernel(GemmKernel):
         with b.when(self._is_finite(size)):
             self._add_result(size, sums)
         with b.otherwise():  # an infinity times a part that is zero has made a NaN
-            self._multiply_in_registers(size, left, right, sums)
+            self._multiply_again(size, left, right, sums)
 
     def _is_finite(self, size: tuple[Expr, Expr]) -> Value:
         b = self.b
@@ -144,8 +144,8 @@ class AmxKernel(GemmKernel):
                 before = b.load_vector(sums.start, place, PANEL)
             b.store_vector(sums.start, place, before + b.load_vector(self._result, place, PANEL))
 
-    def _multiply_in_registers(self, size: tuple[Expr, Expr], left: Left, right: Right, sums: Sums) -> None:
-        b, (height, width), tile = self.b, size, Tile(self.register_tile.rows, _TILE.panels)
+    def _multiply_again(self, size: tuple[Expr, Expr], left: Left, right: Right, sums: Sums) -> None:
+        b, (height, width), tile = self.b, size, self.register_tile
         with b.loop(ceildiv(height, tile.rows)) as group:
             top = group * tile.rows
             part = Left(left.base, b.offset(left.rows, top), left.length, left.segments, left.segment_stride)

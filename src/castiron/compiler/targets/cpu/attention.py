@@ -6,12 +6,10 @@ that a mask hides from a tile of queries is skipped.
 """
 
 import math
-from dataclasses import replace
 from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernel_ir import mathematics
-from castiron.compiler.kernel_ir.arithmetic import INDEX
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.attention import WIDEST_HEAD, Attention
 from castiron.compiler.kernels.indexing import Index, any_index, unflatten
@@ -21,6 +19,7 @@ from castiron.compiler.schedule.commands import THREADS
 from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, ceildiv, expr, maximum, minimum
 from castiron.compiler.targets.cpu import tiles, transposes
+from castiron.compiler.targets.cpu.accesses import MOST_WAYS
 from castiron.compiler.targets.cpu.micro_kernels import FMA, Tile
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Left, Sums
@@ -68,6 +67,7 @@ class AttentionKernel:
         self.scores = b.scratch(F32, self.height * _KEY_BLOCK)
         self.sums = b.scratch(F32, _QUERY_BLOCK * self.padded_width)
         self.peaks = b.scratch(F32, _QUERY_BLOCK)
+        self.new_peaks = b.scratch(F32, self.height)
         self.totals = b.scratch(F32, _QUERY_BLOCK * b.width)
         self.skips = attention.is_masked and attention.is_affine and self.key_count.high > _KEY_BLOCK
         self.is_plain = b.variable(b.constant(True, DType.bool), b.width)
@@ -80,7 +80,10 @@ class AttentionKernel:
         blocks = maximum(ceildiv(self.rows, _QUERY_BLOCK), for_threads)
         *self.batch, block = unflatten(b.number, (*groups, blocks))
         first, stop = (b.named((block + i) * self.rows // blocks) for i in (0, 1))
-        self.query_rows, self.score_rows = self._row_table(self.padded_depth), self._row_table(_KEY_BLOCK)
+        self.query_rows, self.score_rows = (
+            tiles.row_table(b, self.height, self.padded_depth),
+            tiles.row_table(b, self.height, _KEY_BLOCK),
+        )
         with b.loop(stop, first, below=self.rows) as row:
             self._start_row(row, row - first)
         with b.loop(ceildiv(self.key_count, _KEY_BLOCK)) as key_block:
@@ -102,10 +105,11 @@ class AttentionKernel:
         left = Left(b.offset(self.queries, first_slot * self.padded_depth), self.query_rows, self.depth)
         right, scores = Right(self.keys, self.padded_depth * PANEL), Sums(self.scores, _KEY_BLOCK, accumulate=0)
         self._multiply(self.score_tile, height, ceildiv(keys, PANEL), left, right, scores)
+        # Every row is scored before any is weighed, so that no row waits for its own peak.
         with b.loop(first_row + height, first_row, below=self.rows) as row:
-            self._weigh(
-                row, first_slot + row - first_row, b.offset(self.scores, (row - first_row) * _KEY_BLOCK), first_key
-            )
+            self._score(row, first_slot, row - first_row, first_key)
+        with b.loop(height) as row:
+            self._weigh(first_slot, row, first_key, keys)
         left, right = Left(self.scores, self.score_rows, keys), Right(self.values, _KEY_BLOCK * PANEL)
         sums = Sums(b.offset(self.sums, first_slot * self.padded_width), self.padded_width, accumulate=1)
         self._multiply(self.value_tile, height, expr(self.padded_width // PANEL), left, right, sums)
@@ -138,12 +142,6 @@ class AttentionKernel:
 
     def _query(self, row: Expr) -> Index:
         return (*self._head(row % self.group), row // self.group)
-
-    def _row_table(self, stride: int) -> Value:
-        table = self.b.scratch(INDEX, self.height)
-        for row in range(self.height):
-            self.b.store(table, row, self.b.integer(row * stride))
-        return table
 
     def _fill(self, pointer: Value, start: Expr, count: int, number: float) -> None:
         b = self.b
@@ -188,24 +186,25 @@ class AttentionKernel:
         with b.loop(ceildiv(panels, tile.panels)) as column_tile:
             first = column_tile * tile.panels
             width = expr(tile.panels) if panels % tile.panels == 0 else minimum(panels - first, tile.panels)
-            part = Right(b.offset(right.panels, first * right.stride), right.stride)
-            tiles.multiply(
-                b, FMA, tile, (height, width), left, part, replace(sums, start=b.offset(sums.start, first * PANEL))
-            )
+            tiles.multiply(b, FMA, tile, (height, width), left, right.from_panel(b, first), sums.from_panel(b, first))
 
-    def _weigh(self, row: Expr, slot: Expr, scores: Value, first_key: Expr) -> None:
-        """Turns one query's dot products into weights, relative to its greatest score so far."""
-        b = self.b
-        old_peak = b.load(self.peaks, slot)
-        peaks = b.variable(old_peak, b.width)
+    def _score(self, row: Expr, first_slot: Expr, member: Expr, first_key: Expr) -> None:
+        """Turns one query's dot products into scores, and finds its greatest so far."""
+        b, scores = self.b, self.b.offset(self.scores, member * _KEY_BLOCK)
+        peaks = b.variable(b.load(self.peaks, first_slot + member), b.width)
 
         def score(key: Expr) -> None:
             value = self.attention.score(b, (*self._query(row), key), b.load(scores, key - first_key))
             b.store(scores, key - first_key, value)
-            peaks.set(greater(peaks.get(), b.where_running(value, -math.inf)))
+            peaks.set(greater(peaks.get(), b.fold_lanes(b.where_running(value, -math.inf), peaks.cell.lanes, greater)))
 
-        b.for_each(self.key_count, score, first_key, _KEY_BLOCK)
-        peak = b.across_lanes(peaks.get(), greater)
+        b.for_each_interleaved(MOST_WAYS, self.key_count, score, first_key, _KEY_BLOCK)
+        b.store(self.new_peaks, member, b.across_lanes(peaks.get(), greater))
+
+    def _weigh(self, first_slot: Expr, member: Expr, first_key: Expr, keys: Expr) -> None:
+        """Turns one query's scores into weights, relative to its peak."""
+        b, slot, scores = self.b, first_slot + member, self.b.offset(self.scores, member * _KEY_BLOCK)
+        old_peak, peak = b.load(self.peaks, slot), b.load(self.new_peaks, member)
         b.store(self.peaks, slot, peak)
         shift = shift_for(peak)
         total = b.variable(b.load_vector(self.totals, slot * b.width, b.width), b.width)
@@ -216,11 +215,11 @@ class AttentionKernel:
             b.for_each(self.padded_width, lambda d: b.store(sums, d, b.load(sums, d) * shrink))
 
         def weigh(key: Expr) -> None:
-            weight = mathematics.exp_nonpositive(b.load(scores, key - first_key) - shift)
-            b.store(scores, key - first_key, weight)
-            total.set(total.get() + b.where_running(weight, 0))
+            weight = mathematics.exp_nonpositive(b.load(scores, key) - shift)
+            b.store(scores, key, weight)
+            total.set(total.get() + b.fold_lanes(b.where_running(weight, 0), total.cell.lanes, Value.__add__))
 
-        b.for_each(self.key_count, weigh, first_key, _KEY_BLOCK)
+        b.for_each_interleaved(MOST_WAYS, keys, weigh)
         b.store_vector(self.totals, slot * b.width, total.get())
 
     def _finish_row(self, row: Expr, slot: Expr) -> None:

@@ -80,6 +80,11 @@ class Depth:
         self.piece = minimum(ceildiv(self._extent, self._pieces * even) * even, most)
         self.blocks = symbolic.product(size for size, _ in self._outer) * self._pieces
 
+    @property
+    def sizes(self) -> list[int]:
+        """Of all the blocks, if the depth is fixed."""
+        return [int(self.block(symbolic.expr(number)).size) for number in range(int(self.blocks))]
+
     def block(self, number: Expr) -> DepthBlock:
         sizes = [size for size, _ in self._outer]
         *outer, piece = unflatten(number, [*sizes, self._pieces])

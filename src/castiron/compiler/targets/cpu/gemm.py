@@ -9,6 +9,9 @@ The left operand is read where it is, through a table of row offsets,
 so a convolution needs no im2col buffer. While one block of weights is in use, the next is being fetched.
 """
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Final
 
@@ -24,7 +27,7 @@ from castiron.compiler.symbolic import Expr, ceildiv, select
 from castiron.compiler.targets.cpu import prefetch, tiles, transposes
 from castiron.compiler.targets.cpu.accesses import Accesses
 from castiron.compiler.targets.cpu.depth import Depth, DepthBlock, in_place
-from castiron.compiler.targets.cpu.micro_kernels import Tile, choose_micro_kernel
+from castiron.compiler.targets.cpu.micro_kernels import MicroKernel, Tile, choose_micro_kernel
 from castiron.compiler.targets.cpu.partition import Partition, Rows
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
@@ -34,21 +37,84 @@ from castiron.format.dtypes import DType
 # One block of the left operand and the task's sums then share the second cache.
 ROW_BLOCK: Final = 240
 _COLUMN_BLOCK: Final = 192
+_WIDE_TILE_BYTES: Final = 50 << 10  # of weights, which then mostly stay in the first cache
 
 
-class GemmKernel:
+class Gemm:
+    """What every schedule of a product has: its rows, its left operand and its epilogue."""
+
+    part: Partition
+
+    def __init__(self, b: Task, unit: Unit, micro: MicroKernel) -> None:
+        product = unit.producer
+        assert isinstance(product, Contraction)
+        self.b, self.unit, self.product, self.micro = b, unit, product, micro
+        self.rows, self.true_depth = symbolic.product(product.rows), symbolic.product(product.depth)
+        self.tile = self.register_tile = micro.tile(b.level, product.columns)
+
+    def widen_tile(self, panel_bytes: Expr) -> None:
+        """Lets a row tile go past several panels before its epilogue, which gains from longer runs of columns."""
+        tile = self.register_tile
+        for panels in (4, 2) if tile.panels == 1 else ():
+            if panels * panel_bytes.high <= _WIDE_TILE_BYTES and self.product.columns.low >= panels * PANEL:
+                self.tile = Tile(tile.rows, panels)
+                return
+
+    @contextmanager
+    def register_tiles(self, width: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """A loop over those in a tile of this width, which gives each one's first panel and width."""
+        if self.tile.panels == self.register_tile.panels:
+            yield symbolic.ZERO, width
+            return
+        with self.b.loop(width) as panel:
+            yield panel, symbolic.ONE
+
+    def row(self, row: Expr) -> Index:
+        return (*self.part.batch, *unflatten(row, self.product.rows))
+
+    def copy_left(self, copy: Value, stride: int, first: Expr, count: Expr, start: Expr, length: Expr) -> None:
+        """Computes a block of a left operand that cannot be read in place."""
+        b = self.b
+        with b.loop(first + count, first, below=self.rows) as row:
+
+            def stage(k: Expr) -> None:
+                value = self.product.lhs.load(b, (*self.row(row), *unflatten(k, self.product.depth)))
+                b.store(copy, (row - first) * stride + k - start, value)
+
+            # Bytes that are left over in the last step meet zeros on the right.
+            b.for_each(self.true_depth, stage, start, length)
+
+    def fetch_for_epilogue(self, first_row: Expr, height: Expr, column_tile: Expr) -> None:
+        def epilogue(b: KernelBuilder, index: Index) -> None:
+            self.unit.store(b, index, Value(b, self.product.dtype))
+
+        with self.b.loop(first_row + height, first_row, below=self.rows) as row:
+            first = (*self.row(row), column_tile * self.tile.columns)
+            prefetch.fetch_row(self.b, self.product.shape, epilogue, first, self.tile.columns)
+
+    def epilogue(self, first_row: Expr, height: Expr, column_tile: Expr, sums: Value) -> None:
+        b, first = self.b, column_tile * self.tile.columns
+        trace, index = Accesses(b), any_index(self.product.shape)
+        self.unit.store(trace, index, Value(trace, self.product.dtype))
+        ways = math.gcd(trace.ways(index[-1]), self.tile.columns // b.width)
+        with b.loop(first_row + height, first_row, below=self.rows) as row:
+
+            def finish(column: Expr) -> None:
+                value = b.load(sums, (row - first_row) * self.tile.columns + column - first)
+                self.unit.store(b, (*self.row(row), column), value)
+
+            b.for_each_interleaved(ways, self.product.columns, finish, first, self.tile.columns)
+
+
+class GemmKernel(Gemm):
     block_steps = 384  # so that a block of one panel stays in the first cache while the rows go past it
 
     def __init__(self, b: Task, unit: Unit, weights: Blob | None) -> None:
-        product = unit.producer
-        assert isinstance(product, Contraction)
-        self.b, self.unit, self.product = b, unit, product
-        self.micro = choose_micro_kernel(b.level, DType.uint8 if product.dtype is DType.int32 else F32)
-        self.rows, self.true_depth = symbolic.product(product.rows), symbolic.product(product.depth)
+        is_bytes = unit.producer.dtype is DType.int32
+        super().__init__(b, unit, choose_micro_kernel(b.level, DType.uint8 if is_bytes else F32))
         self.total_depth = ceildiv(self.true_depth, self.micro.depth) * self.micro.depth
         self.block_depth = self.block_steps * self.micro.depth
-        self.register_tile = self.micro.tile(b.level, product.columns)
-        self.tile = self.outer_tile()
+        self.widen_tile(symbolic.minimum(self.total_depth // self.micro.depth, self.block_steps) * PANEL * 4)
         self.tiles_per_task = max(_COLUMN_BLOCK // self.tile.columns, 1)
         self.weights: Right | None = None
         self.streams = symbolic.ZERO  # whether one tile holds all the rows, so that each weight is used just once
@@ -57,21 +123,17 @@ class GemmKernel:
             pointer = b.parameter(weights, self.micro.accumulator, is_pointer=True)
             self.weights = Right(pointer, self.total_depth * packing.words, packing)
             self.streams = symbolic.at_least(self.register_tile.rows, self.rows)
-        self.in_place = in_place(product, b.stored, self.micro.left, PANEL // packing.words)
+        self.in_place = in_place(self.product, b.stored, self.micro.left, PANEL // packing.words)
         self.depth = Depth(
             self.in_place.axes if self.in_place else [(self.total_depth, symbolic.ONE)], self.block_depth
         )
         self._copied_row = (self.block_steps + PANEL) * self.micro.depth  # the rows fall into different cache sets
 
-    def outer_tile(self) -> Tile:
-        """What one call of `multiply` covers."""
-        return self.register_tile
-
     def build(self) -> Expr:
         """Gives the number of tasks."""
         b, tile = self.b, self.tile
         most_tiles = select(self.streams, 1, self.tiles_per_task)
-        self.part = part = Partition(b, self.product, tile, self.rows, ROW_BLOCK, most_tiles)
+        self.part = part = Partition.by_columns(b, self.product, tile, self.rows, ROW_BLOCK, most_tiles)
         row_offsets = self._row_offsets(part.rows)
         all_sums = b.scratch(self.micro.accumulator, self.tiles_per_task * ROW_BLOCK * tile.columns)
         with b.loop(self.depth.blocks) as number:
@@ -93,13 +155,12 @@ class GemmKernel:
                     if self.streams != 0 and ahead is not None:
                         with b.when(self.streams):
                             stored, urgent = self._weights_at(column_tile, block.start), replace(ahead, is_urgent=True)
-                            short = replace(tile, rows=self.register_tile.rows)
-                            tiles.multiply(b, self.micro, short, (height, width), own, stored, sums, urgent)
+                            self.multiply_in_registers((height, width), own, stored, sums, urgent)
                     if self.streams != 1:
                         with b.when(1 - self.streams):
                             self.multiply(row, (height, width), own, right, sums, ahead)
                     with b.when(is_last):
-                        self._epilogue(part.rows.first + row, height, column_tile, sums.start)
+                        self.epilogue(part.rows.first + row, height, column_tile, sums.start)
         return part.tasks
 
     def prepare_left(self, left: Left, rows: Expr) -> None:
@@ -112,11 +173,19 @@ class GemmKernel:
         self, row: Expr, size: tuple[Expr, Expr], left: Left, right: Right, sums: Sums, ahead: Ahead | None
     ) -> None:
         """One tile, which starts at this row of the task's."""
-        tiles.multiply(self.b, self.micro, self.tile, size, left, right, sums, ahead)
+        self.multiply_in_registers(size, left, right, sums, ahead)
+
+    def multiply_in_registers(
+        self, size: tuple[Expr, Expr], left: Left, right: Right, sums: Sums, ahead: Ahead | None
+    ) -> None:
+        b = self.b
+        with self.register_tiles(size[1]) as (panel, width):
+            own = right.from_panel(b, panel), sums.from_panel(b, panel), ahead and ahead.from_panel(b, panel)
+            tiles.multiply(b, self.micro, self.register_tile, (size[0], width), left, *own)
 
     def _fetch_activations(self, left: Left, column_tile: Expr, row: Expr, height: Expr, is_last: Expr) -> None:
         """The next tile's left operand, and what this one's epilogue needs."""
-        b, rows, product = self.b, self.part.rows, self.product
+        b, rows = self.b, self.part.rows
         if self.in_place:
             with (
                 b.when(symbolic.equal(column_tile, self.part.first_tile)),
@@ -126,37 +195,23 @@ class GemmKernel:
                 start = b.index(b.load(left.rows, next_row)) + (left.segments - 1) * left.segment_stride
                 prefetch.fetch_run(b, left.base, start, left.length)
 
-        def epilogue(b: KernelBuilder, index: Index) -> None:
-            self.unit.store(b, index, Value(b, product.dtype))
-
-        with b.when(is_last), b.loop(rows.first + row + height, rows.first + row, below=self.rows) as each:
-            first = (*self._row(each), column_tile * self.tile.columns)
-            prefetch.fetch_row(b, product.shape, epilogue, first, self.tile.columns)
-
-    def _row(self, row: Expr) -> Index:
-        return (*self.part.batch, *unflatten(row, self.product.rows))
+        with b.when(is_last):
+            self.fetch_for_epilogue(rows.first + row, height, column_tile)
 
     def _row_offsets(self, rows: Rows) -> Value:
         b, first, count = self.b, rows.first, rows.count
         table = b.scratch(INDEX, ROW_BLOCK)
         with b.loop(first + count, first, below=self.rows) as row:
-            offset = self.in_place.row_offset(self._row(row)) if self.in_place else (row - first) * self._copied_row
+            offset = self.in_place.row_offset(self.row(row)) if self.in_place else (row - first) * self._copied_row
             b.store(table, row - first, b.integer(symbolic.without_remainders(offset)))
         return table
 
     def _left(self, block: DepthBlock, rows: Rows) -> Value:
-        b, first, count = self.b, rows.first, rows.count
+        b = self.b
         if self.in_place:
             return b.offset(b.pointer(self.in_place.tensor), block.offset)
         copy = b.scratch(self.micro.left, ROW_BLOCK * self._copied_row)
-        with b.loop(first + count, first, below=self.rows) as row:
-
-            def stage(k: Expr) -> None:
-                value = self.product.lhs.load(b, (*self._row(row), *unflatten(k, self.product.depth)))
-                b.store(copy, (row - first) * self._copied_row + k - block.start, value)
-
-            # Bytes that are left over in the last step meet zeros on the right.
-            b.for_each(self.true_depth, stage, block.start, self.depth.piece)
+        self.copy_left(copy, self._copied_row, rows.first, rows.count, block.start, self.depth.piece)
         return copy
 
     def _weights_at(self, column_tile: Expr, start: Expr) -> Right:
@@ -235,13 +290,3 @@ class GemmKernel:
         if self.micro.right is Packing.float32:
             return at(step)
         return byte(4 * step) | byte(4 * step + 1) << 8 | byte(4 * step + 2) << 16 | byte(4 * step + 3) << 24
-
-    def _epilogue(self, first_row: Expr, height: Expr, column_tile: Expr, sums: Value) -> None:
-        b, first = self.b, column_tile * self.tile.columns
-        with b.loop(first_row + height, first_row, below=self.rows) as row:
-
-            def finish(column: Expr) -> None:
-                value = b.load(sums, (row - first_row) * self.tile.columns + column - first)
-                self.unit.store(b, (*self._row(row), column), value)
-
-            b.for_each(self.product.columns, finish, first, self.tile.columns)

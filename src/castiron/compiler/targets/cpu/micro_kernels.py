@@ -85,6 +85,19 @@ def _bytes_by_halves(b: Builder, level: Level, sums: Value, left: Value, right: 
     return sums + even + _pair_products(b, level, left >> 8, right >> 8)
 
 
+@_by_register
+def _halves_by_vnni(b: Builder, level: Level, sums: Value, left: Value, right: Value) -> Value:
+    operands = [sums, b.bitcast(left, DType.int16), b.bitcast(right, DType.int16)]
+    return b.pure("intrinsic", DType.int32, level.lanes, operands, f"llvm.x86.avx512.vpdpwssd.{level.lanes * 32}")
+
+
+@_by_register
+def _halves_by_pairs(b: Builder, level: Level, sums: Value, left: Value, right: Value) -> Value:
+    """LLVM would regroup these sums, and then run out of registers."""
+    products = _pair_products(b, level, b.bitcast(left, DType.int16), b.bitcast(right, DType.int16))
+    return b.pure("settle", DType.int32, level.lanes, [sums + products])
+
+
 def _pair_products(b: Builder, level: Level, left: Value, right: Value) -> Value:
     """Of 16-bit lanes, summed two by two."""
     if level.architecture == "x86_64":
@@ -92,6 +105,10 @@ def _pair_products(b: Builder, level: Level, left: Value, right: Value) -> Value
     # A byte times a signed byte fits 16 bits.
     products = b.bitcast(left, DType.int16) * right
     return b.pure("intrinsic", DType.int32, 4, [products], "llvm.aarch64.neon.saddlp.v4i32.v8i16")
+
+
+def _is_x86(level: Level) -> bool:
+    return level.architecture == "x86_64"
 
 
 # The sums, one step of the panels and one broadcast value all stay in registers.
@@ -113,6 +130,10 @@ _SPLIT_TILES: Final = {
 FMA: Final = MicroKernel("fma", lambda _: True, DType.float32, Packing.float32, _fma, DType.float32, _TILES)
 _MICRO_KERNELS: Final = (
     FMA,
+    MicroKernel(
+        "vnni16", lambda level: level.has_vnni, DType.int16, Packing.int16, _halves_by_vnni, DType.int32, _TILES
+    ),
+    MicroKernel("pairs16", _is_x86, DType.int16, Packing.int16, _halves_by_pairs, DType.int32, _TILES),
     MicroKernel("vnni8", lambda level: level.has_vnni, DType.uint8, Packing.int8, _bytes_by_vnni, DType.int32, _TILES),
     MicroKernel("split8", lambda _: True, DType.uint8, Packing.int8, _bytes_by_halves, DType.int32, _SPLIT_TILES),
 )

@@ -34,36 +34,51 @@ class Rows:
 
 
 class Partition:
-    """Every thread gets a few tasks. None has more than `row_block` rows, or `tiles_per_task` tiles of columns."""
+    """The rows and the tiles of columns of one task, where each batch is cut into so many blocks of both."""
 
     def __init__(
-        self, b: Task, product: Contraction, tile: Tile, rows: Expr, row_block: int, tiles_per_task: Size | None
+        self, b: Task, product: Contraction, tile: Tile, rows: Expr, row_blocks: Expr, column_blocks: Expr
     ) -> None:
-        self._b, self._tile = b, tile
+        self._b, self._tile, batches = b, tile, symbolic.product(product.batch)
         self._panels = ceildiv(product.columns, PANEL)
-        self.all_column_tiles = ceildiv(self._panels, tile.panels)
-        batches, wanted = symbolic.product(product.batch), THREADS.expr * _TASKS_PER_THREAD
-        # Columns are cut first, since tasks with different columns share no weights.
-        row_blocks = ceildiv(rows, row_block)
-        others = maximum(batches * row_blocks, 1)
-        column_blocks = maximum(
-            1 if tiles_per_task is None else ceildiv(self.all_column_tiles, tiles_per_task), ceildiv(wanted, others)
-        )
-        # With few tasks, one left over would keep all threads but one waiting.
-        for_all_threads = ceildiv(column_blocks, THREADS.expr) * THREADS.expr
-        column_blocks = select(symbolic.less(others, wanted), for_all_threads, column_blocks)
-        column_blocks = minimum(column_blocks, self.all_column_tiles)
-        # If the columns run out, the rows are cut further, but never so far that a few tiles no longer share a panel.
-        more_rows = minimum(ceildiv(wanted, maximum(batches * column_blocks, 1)), rows // (4 * tile.rows))
-        row_blocks = maximum(row_blocks, more_rows)
+        self.all_column_tiles = ceildiv(product.columns, tile.columns)
         self.tasks = batches * row_blocks * column_blocks
-
-        self._batch, down, across = unflatten(b.number, (batches, row_blocks, column_blocks))
-        self.batch = unflatten(self._batch, product.batch)
+        self.batch_number, down, across = unflatten(b.number, (batches, row_blocks, column_blocks))
+        self.batch = unflatten(self.batch_number, product.batch)
         first, stop = (b.named((down + i) * rows // row_blocks) for i in (0, 1))
         self.rows = Rows(b, first, rows if row_blocks == 1 else b.named(stop - first), tile.rows)
         self.first_tile, self.stop_tile = (
             b.named((across + i) * self.all_column_tiles // column_blocks) for i in (0, 1)
+        )
+
+    @staticmethod
+    def by_columns(
+        b: Task, product: Contraction, tile: Tile, rows: Expr, row_block: int, tiles_per_task: Size | None
+    ) -> "Partition":
+        """Cuts the columns first, so that tasks share no weights. None gets more than the given rows or tiles."""
+        tiles, batches = ceildiv(product.columns, tile.columns), symbolic.product(product.batch)
+        wanted, row_blocks = THREADS.expr * _TASKS_PER_THREAD, ceildiv(rows, row_block)
+        others = maximum(batches * row_blocks, 1)
+        column_blocks = maximum(
+            1 if tiles_per_task is None else ceildiv(tiles, tiles_per_task), ceildiv(wanted, others)
+        )
+        column_blocks = minimum(
+            select(symbolic.less(others, wanted), _for_all_threads(column_blocks), column_blocks), tiles
+        )
+        # If the columns run out, the rows are cut further, but never so far that a few tiles no longer share a panel.
+        more_rows = minimum(ceildiv(wanted, maximum(batches * column_blocks, 1)), rows // (4 * tile.rows))
+        return Partition(b, product, tile, rows, maximum(row_blocks, more_rows), column_blocks)
+
+    @staticmethod
+    def by_rows(b: Task, product: Contraction, tile: Tile, rows: Expr, row_block: int, fewest: int) -> "Partition":
+        """Cuts the rows first, down to `fewest`, where each task must convert its own before it multiplies."""
+        batches, needed = symbolic.product(product.batch), ceildiv(rows, row_block)
+        row_blocks = maximum(minimum(_for_all_threads(needed), rows // fewest), needed)
+        others = maximum(batches * row_blocks, 1)
+        is_even = symbolic.any_of((symbolic.equal(others % THREADS.expr, 0), symbolic.less(4 * THREADS.expr, others)))
+        column_blocks = select(is_even, 1, maximum(THREADS.expr // others, 2))
+        return Partition(
+            b, product, tile, rows, row_blocks, minimum(column_blocks, ceildiv(product.columns, tile.columns))
         )
 
     def column_tiles(self) -> AbstractContextManager[Expr]:
@@ -77,4 +92,9 @@ class Partition:
 
     def first_panel(self, column_tile: Expr) -> Expr:
         """Among those of all batches."""
-        return self._batch * self._panels + column_tile * self._tile.panels
+        return self.batch_number * self._panels + column_tile * self._tile.panels
+
+
+def _for_all_threads(count: Expr) -> Expr:
+    """With few tasks, one left over would keep all threads but one waiting."""
+    return ceildiv(count, THREADS.expr) * THREADS.expr

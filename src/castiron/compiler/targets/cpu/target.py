@@ -17,10 +17,12 @@ from castiron.compiler.schedule.kernel_cache import StageKey
 from castiron.compiler.schedule.schedule import Run, Stage
 from castiron.compiler.symbolic import Expr
 from castiron.compiler.targets import weights
-from castiron.compiler.targets.cpu import loops, neighbours, winograd
+from castiron.compiler.targets.cpu import loops, neighbours, scaled_gemm, scaled_weights, scaled_winograd, winograd
 from castiron.compiler.targets.cpu.amx import AmxKernel
 from castiron.compiler.targets.cpu.attention import AttentionKernel
 from castiron.compiler.targets.cpu.gemm import GemmKernel
+from castiron.compiler.targets.cpu.scaled_gemm import ScaledGemmKernel
+from castiron.compiler.targets.cpu.scaled_winograd import ScaledWinogradKernel
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tied import TiedTables
 from castiron.compiler.targets.interface import Dump, Target
@@ -48,7 +50,7 @@ class CpuTarget(Target):
         self.name = self.level.name
 
     def variants(self, runs: Sequence[Run]) -> Sequence[Target]:
-        """Where there are products of bytes, the level is preceded by its form with VNNI."""
+        """Where there are products of integers, the level is preceded by its form with VNNI."""
         products = [
             unit.producer
             for run in runs
@@ -56,7 +58,11 @@ class CpuTarget(Target):
             for unit in stage.units
             if isinstance(unit.producer, Contraction)
         ]
-        refined = self.level.with_vnni() if any(each.dtype is DType.int32 for each in products) else None
+        refined = (
+            self.level.with_vnni()
+            if any(each.dtype is DType.int32 or self._scales(each) for each in products)
+            else None
+        )
         tables = TiedTables(products)
         return [replace(self, level=level, tables=tables) for level in (refined, self.level) if level]
 
@@ -65,12 +71,27 @@ class CpuTarget(Target):
         layouts: dict[Tensor, Blob] = {table: weights.packed(blobs, product) for table, product in tied.items()}
         product = stage.units[0].producer
         if isinstance(product, Contraction) and product.rhs.constant_size is not None:
-            packed = weights.packed(blobs, product)
-            # Narrow weights would grow more than twofold, and a matrix unit would wait for the transforms.
-            if packed.dtype is DType.float32 and not self.level.has_tiles and winograd.applies(product, run.stored):
-                packed = winograd.packed(blobs, product)
-            layouts[product] = packed
+            layouts[product] = self._weights(product, run, blobs)
         return layouts
+
+    def _scales(self, product: Contraction) -> bool:
+        """Whether it may be taken in 16-bit integers. Only x86 multiplies them faster, and AMX is faster still."""
+        is_faster = self.level.architecture == "x86_64" and not self.level.has_tiles
+        has_weights = product.dtype is DType.float32 and product.rhs.constant_size is not None
+        return self.precision != "highest" and is_faster and has_weights
+
+    def _weights(self, product: Contraction, run: Run, blobs: Blobs) -> Blob:
+        # A matrix unit would wait for the transforms.
+        is_winograd = not self.level.has_tiles and winograd.applies(product, run.stored)
+        if self._scales(product):
+            if is_winograd and (transformed := scaled_winograd.packed(blobs, product)):
+                return transformed
+            blocks = scaled_gemm.blocks_of(product, run.stored)
+            if blocks and (scaled := scaled_weights.packed(blobs, product, blocks)):
+                return scaled
+        packed = weights.packed(blobs, product)
+        # Narrow weights would grow more than twofold.
+        return winograd.packed(blobs, product) if is_winograd and packed.dtype is DType.float32 else packed
 
     def _dispatch(self, job: Job, name: str, build: Callable[[Task], Expr]) -> Dispatch:
         """`build` returns the number of tasks."""
@@ -90,7 +111,15 @@ class CpuTarget(Target):
     def gemm(self, job: Job, product: Contraction) -> list[Dispatch]:
         unit, packed = job.unit, job.layouts.get(product)
         if isinstance(packed, winograd.TransformedWeights):
-            return [self._dispatch(job, "winograd", lambda b: winograd.WinogradKernel(b, unit, packed).build())]
+            return [
+                self._dispatch(job, "winograd", lambda b: winograd.WinogradKernel(b, unit, product, packed).build())
+            ]
+        if isinstance(packed, scaled_winograd.Weights):
+            return [
+                self._dispatch(job, "scaled_winograd", lambda b: ScaledWinogradKernel(b, unit, product, packed).build())
+            ]
+        if isinstance(packed, scaled_weights.ScaledWeights):
+            return [self._dispatch(job, "scaled_product", lambda b: ScaledGemmKernel(b, unit, packed).build())]
         if self.level.has_tiles:
             return [self._dispatch(job, "product", lambda b: AmxKernel(b, unit, packed, self.precision).build())]
         return [self._dispatch(job, "product", lambda b: GemmKernel(b, unit, packed).build())]

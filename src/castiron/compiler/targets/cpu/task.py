@@ -1,10 +1,12 @@
 """The builder of one CPU kernel."""
 
+from collections.abc import Callable
+
 from castiron.compiler.kernel_ir.arithmetic import INDEX
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.tensor import Tensor
-from castiron.compiler.symbolic import INT64_MAX, Expr, Size
+from castiron.compiler.symbolic import INT64_MAX, Expr, Size, expr, minimum, unequal
 from castiron.compiler.targets import panels
 from castiron.compiler.targets.stage_builder import Job, StageBuilder
 from castiron.format.levels import Level
@@ -22,6 +24,27 @@ class Task(StageBuilder):
     def named(self, value: Expr, below: Size = INT64_MAX) -> Expr:
         """A value that is not negative, computed here and not taken apart again."""
         return value if value.constant is not None else self.index(self.computed(self.integer(value)), below)
+
+    def for_each_interleaved(
+        self, ways: int, extent: Size, body: Callable[[Expr], object], first: Size = 0, count: Size | None = None
+    ) -> None:
+        """`for_each`, with so many registers to a vector as far as they are full. That divides `first` and `count`.
+
+        A long chain of arithmetic waits for its own results, and a processor sees too little ahead to overlap two.
+        """
+        extent, narrow = expr(extent), self.width
+        if narrow == 1 or ways == 1 or extent.high < narrow * ways:
+            self.for_each(extent, body, first, count)
+            return
+        self.width = wide = narrow * ways
+        stop = extent if count is None else minimum(extent, expr(first) + count)
+        steps = self.loop(stop // wide, expr(first) // wide, below=extent // wide)
+        with steps as step, self.vector(step * wide, extent) as i:
+            body(i)
+        self.width = narrow
+        if extent % wide != 0:
+            with self.when(unequal(stop % wide, 0)):
+                self.for_each(extent, body, stop // wide * wide, wide)
 
     def fetch(self, tensor: Tensor, index: Index) -> Value:
         if tensor in self.job.layouts and tensor.constant_size is not None:  # a table that a product's panels hold

@@ -1,7 +1,7 @@
 """The register-blocked heart of every product."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 from castiron.compiler import symbolic
@@ -35,12 +35,18 @@ class Ahead:
     step: Size
     is_urgent: bool = False  # each panel is used just once, so the next must arrive as fast as this one is read
 
+    def from_panel(self, b: Builder, panel: Expr) -> "Ahead":
+        return replace(self, panels=b.offset(self.panels, panel * self.stride))
+
 
 @dataclass(frozen=True)
 class Sums:
     start: Value
     stride: Size
     accumulate: Size  # whether they are added to, or replaced
+
+    def from_panel(self, b: Builder, panel: Expr) -> "Sums":
+        return replace(self, start=b.offset(self.start, panel * PANEL))
 
 
 def multiply(
@@ -54,20 +60,32 @@ def multiply(
     ahead: Ahead | None = None,
 ) -> None:
     """sums (+)= left @ right, for `size` rows and panels: at least 1, and at most the tile's."""
-    height, width = size
-    heights = range(max(height.low, 1), min(height.high, tile.rows) + 1)
     lines_ahead = 0 if ahead is None else 2 if ahead.is_urgent and right.packing is micro.right else 1
     ahead = ahead or Ahead(right.panels, 0, 0)
+    for heights, panels in cases(b, tile, size):
+        b.call(
+            _routine(b.level, micro, heights, panels, right.packing, left.segments != 1, lines_ahead),
+            *(left.base, left.rows, right.panels, sums.start, ahead.panels),
+            *(size[0], left.length, left.segments, left.segment_stride),
+            *(right.stride, sums.stride, sums.accumulate, ahead.stride, ahead.step),
+        )
+
+
+def row_table(b: Task, count: int, stride: int) -> Value:
+    """The offsets of rows that are evenly spaced."""
+    table = b.scratch(INDEX, count)
+    for row in range(count):
+        b.store(table, row, b.integer(row * stride))
+    return table
+
+
+def cases(b: Task, tile: Tile, size: tuple[Expr, Expr]) -> Iterator[tuple[range, int]]:
+    """The heights that a tile may have, with each width in a branch of its own."""
+    height, width = size
     for panels in range(max(width.low, 1), min(width.high, tile.panels) + 1):
-        if symbolic.equal(width, panels) == 0:
-            continue
-        with b.when(symbolic.equal(width, panels)):
-            b.call(
-                _routine(b.level, micro, heights, panels, right.packing, left.segments != 1, lines_ahead),
-                *(left.base, left.rows, right.panels, sums.start, ahead.panels),
-                *(height, left.length, left.segments, left.segment_stride),
-                *(right.stride, sums.stride, sums.accumulate, ahead.stride, ahead.step),
-            )
+        if symbolic.equal(width, panels) != 0:
+            with b.when(symbolic.equal(width, panels)):
+                yield range(max(height.low, 1), min(height.high, tile.rows) + 1), panels
 
 
 @cache
@@ -91,14 +109,14 @@ def _routine(
     right, ahead = Right(weights, stride, packing), Ahead(upcoming, ahead_stride, ahead_step)
     for count in heights:
         with b.when(symbolic.equal(height, count)):
-            registers = _Registers(b, level, micro, Tile(count, panels), packing)
+            registers = Registers(b, level, micro, Tile(count, panels), packing)
             registers.multiply(left, right, ahead, lines_ahead)
             registers.store(Sums(result, result_stride, accumulate))
     kind = f"{packing.name}{'_segmented' * is_segmented}_ahead{lines_ahead}"
     return b.finish(f"tile_{heights.start}to{heights.stop - 1}x{panels * PANEL}_{kind}")
 
 
-class _Registers:
+class Registers:
     """The sums of one tile."""
 
     def __init__(self, b: Builder, level: Level, micro: MicroKernel, tile: Tile, packing: Packing) -> None:
@@ -109,28 +127,35 @@ class _Registers:
         ]
 
     def multiply(self, left: Left, right: Right, ahead: Ahead, lines_ahead: int) -> None:
-        b, packing, panels = self.b, self.packing, range(self.tile.panels)
-        steps, is_narrow = symbolic.expr(left.length) // self.micro.depth, packing is not self.micro.right
+        b, steps = self.b, symbolic.expr(left.length) // self.micro.depth
         with b.loop(left.segments) as segment:
             base = b.offset(left.base, segment * left.segment_stride)
-            starts = [b.offset(base, b.index(b.load_vector(left.rows, row, 1))) for row in range(self.tile.rows)]
-            first = segment * left.length * packing.words
-            sources = [b.offset(right.panels, first + panel * right.stride) for panel in panels]
+            self.add(
+                [b.offset(base, b.index(b.load_vector(left.rows, row, 1))) for row in range(self.tile.rows)],
+                replace(right, panels=b.offset(right.panels, segment * left.length * self.packing.words)),
+                steps,
+                replace(ahead, panels=b.offset(ahead.panels, segment * (steps // 2) * ahead.step)),
+                lines_ahead,
+            )
 
-            def columns(step: Expr) -> list[Value]:
-                return [b.load_vector(source, step * PANEL, PANEL) for source in sources]
+    def add(self, starts: Sequence[Value], right: Right, steps: Expr, ahead: Ahead, lines_ahead: int) -> None:
+        """So many steps, of rows that start at these pointers."""
+        b, panels, is_narrow = self.b, range(self.tile.panels), self.packing is not self.micro.right
+        sources = [b.offset(right.panels, panel * right.stride) for panel in panels]
 
-            with b.loop(steps // 2) as pair:
-                place = (segment * (steps // 2) + pair) * ahead.step
-                for panel in panels:
-                    for line in range(lines_ahead):
-                        b.prefetch(ahead.panels, place + panel * ahead.stride + line * PANEL, level=2)
-                widened = [widened_steps(b, packing, each, pair * PANEL) for each in sources if is_narrow]
-                for half in (0, 1):
-                    self._step(starts, pair * 2 + half, [each[half] for each in widened] or columns(pair * 2 + half))
-            if not is_narrow:
-                with b.when(steps % 2):
-                    self._step(starts, steps - 1, columns(steps - 1))
+        def columns(step: Expr) -> list[Value]:
+            return [b.load_vector(source, step * PANEL, PANEL) for source in sources]
+
+        with b.loop(steps // 2) as pair:
+            for panel in panels:
+                for line in range(lines_ahead):
+                    b.prefetch(ahead.panels, pair * ahead.step + panel * ahead.stride + line * PANEL, level=2)
+            widened = [widened_steps(b, self.packing, each, pair * PANEL) for each in sources if is_narrow]
+            for half in (0, 1):
+                self._step(starts, pair * 2 + half, [each[half] for each in widened] or columns(pair * 2 + half))
+        if not is_narrow and steps % 2 != 0:
+            with b.when(steps % 2):
+                self._step(starts, steps - 1, columns(steps - 1))
 
     def _step(self, starts: Sequence[Value], step: Expr, columns: Sequence[Value]) -> None:
         b, count = self.b, self.micro.depth

@@ -27,7 +27,7 @@ from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, Size, Symbol, ceildiv, minimum, select
 from castiron.compiler.targets import weights
 from castiron.compiler.targets.cpu import tiles
-from castiron.compiler.targets.cpu.micro_kernels import FMA
+from castiron.compiler.targets.cpu.micro_kernels import FMA, Tile
 from castiron.compiler.targets.cpu.partition import Partition, Rows
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
@@ -87,11 +87,11 @@ class TransformedWeights(Blob):
 
 
 def packed(blobs: Blobs, product: Contraction) -> Blob:
-    blob = weights.in_panels(product, PLACES * int(product.depth[-1]), Packing.float32, _transformed)
+    blob = weights.in_panels(product, PLACES * int(product.depth[-1]), Packing.float32, transformed_weights)
     return blobs.in_layout(product.rhs, ("winograd", len(product.batch)), lambda: TransformedWeights(**vars(blob)))
 
 
-def _transformed(windows: Array) -> Array:
+def transformed_weights(windows: Array) -> Array:
     """From [..., 3, 3, channels, filters] to [..., 4, 4, channels, filters], rounded once."""
     result = windows.astype(np.float64, order="C")
     for axis in (-4, -3):
@@ -106,43 +106,26 @@ def _both_ways(line: Callable[..., Sequence[Value]], square: Sequence[Sequence[V
     return [value for row in zip(*columns, strict=True) for value in row]
 
 
-class WinogradKernel:
-    def __init__(self, b: Task, unit: Unit, transformed: Blob) -> None:
+class Patches:
+    """The transforms of a task's patches, and its epilogue, whichever arithmetic multiplies in between."""
+
+    part: Partition
+
+    def __init__(self, b: Task, unit: Unit, tile: Tile, block: int, staged: int) -> None:
+        """A task has up to `block` patches, and `inputs` holds the transforms of `staged` ones."""
         product = unit.producer
         assert isinstance(product, Contraction)
-        self.b, self.unit, self.product = b, unit, product
+        self.b, self.unit, self.product, self.tile, self.block = b, unit, product, tile, block
         *images, self.height, self.width = product.rows
         self.grid = (*images, ceildiv(self.height, 2), ceildiv(self.width, 2))
         self.patches, self.channels = symbolic.product(self.grid), int(product.depth[-1])
-        self.tile = FMA.tile(b.level, product.columns)
-        self.block = min(_BLOCK_VALUES // self.channels, _MOST_PATCHES)
-        self.weights, self.panel_stride = b.parameter(transformed, F32, is_pointer=True), PLACES * self.channels * PANEL
         # An odd number of cache lines between rows, and between places, spreads them over the sets.
         self.input_row = (math.ceil(self.channels / PANEL) | 1) * PANEL
-        self.input_place = (self.block | 1) * self.input_row
-        self.sums_place = self.block * self.tile.columns + PANEL
+        self.input_place = (staged | 1) * self.input_row
+        self.sums_place = block * tile.columns + PANEL
         self.inputs = b.scratch(F32, PLACES * self.input_place)
         self.sums = b.scratch(F32, PLACES * self.sums_place)
-        self.results = b.scratch(F32, 4 * self.tile.columns)
-
-    def build(self) -> Expr:
-        """Gives the number of tasks."""
-        b = self.b
-        self.part = part = Partition(b, self.product, self.tile, self.patches, self.block, tiles_per_task=None)
-        row_offsets = b.scratch(INDEX, self.block)
-        has_huge = b.scratch(DType.uint8, self.block)
-        with b.loop(part.rows.count) as slot:
-            b.store(row_offsets, slot, b.integer(slot * self.input_row))
-            b.store(has_huge, slot, b.convert(self._transform_inputs(slot), DType.uint8))
-        with part.column_tiles() as column_tile:
-            self._multiply(column_tile, part.rows, row_offsets)
-            with b.loop(part.rows.count) as slot:
-                with b.when(b.load(has_huge, slot).ne(0)):
-                    self._plain_results(column_tile, slot)
-                with b.otherwise():
-                    self._transform_sums(column_tile, slot)
-                self._epilogue(column_tile, slot)
-        return part.tasks
+        self.results = b.scratch(F32, 4 * tile.columns)
 
     def _corner(self, slot: Expr) -> Index:
         """The index of a patch's first result, without its column."""
@@ -157,7 +140,7 @@ class WinogradKernel:
         *outer, top, left = corner
         return (*outer, minimum(top + down, self.height - 1), minimum(left + across, self.width - 1))
 
-    def _transform_inputs(self, slot: Expr) -> Value:
+    def transform_inputs(self, slot: Expr, staged: Expr) -> Value:
         """Gives whether the patch has a value that is too large for the transforms."""
         b, corner = self.b, self._corner(slot)
         is_huge = b.variable(b.constant(False, DType.bool), b.width)
@@ -175,10 +158,64 @@ class WinogradKernel:
                 peak = b.select(abs(value) > peak, abs(value), peak)  # a NaN spreads just as in the plain sum
             is_huge.set(is_huge.get() | b.where_running(peak > _LARGEST, False))
             for place, value in enumerate(_both_ways(lambda p, q, r, s: (p - r, q + r, r - q, q - s), square)):
-                b.store(self.inputs, place * self.input_place + slot * self.input_row + channel, value)
+                b.store(self.inputs, place * self.input_place + staged * self.input_row + channel, value)
 
         b.for_each(self.channels, transform)
         return b.any(is_huge.get())
+
+    def transform_sums(self, column_tile: Expr, slot: Expr) -> None:
+        b = self.b
+        with b.loop(self.part.width(column_tile) * (PANEL // b.width)) as vector:
+            start = slot * self.tile.columns + vector * b.width
+            square = [
+                [b.load_vector(self.sums, (4 * i + j) * self.sums_place + start, b.width) for j in range(4)]
+                for i in range(4)
+            ]
+            for position, value in enumerate(_both_ways(lambda p, q, r, s: (p + (q + r), q - r - s), square)):
+                b.store_vector(self.results, position * self.tile.columns + vector * b.width, value)
+
+    def epilogue(self, column_tile: Expr, slot: Expr) -> None:
+        b, first = self.b, column_tile * self.tile.columns
+        *outer, top, left = self._corner(slot)
+        with (
+            b.loop(minimum(top + 2, self.height), top, below=self.height) as row,
+            b.loop(minimum(left + 2, self.width), left, below=self.width) as across,
+        ):
+
+            def finish(column: Expr) -> None:
+                position = 2 * (row - top) + across - left
+                value = b.load(self.results, position * self.tile.columns + column - first)
+                self.unit.store(b, (*outer, row, across, column), value)
+
+            b.for_each(self.product.columns, finish, first, self.tile.columns)
+
+
+class WinogradKernel(Patches):
+    def __init__(self, b: Task, unit: Unit, product: Contraction, transformed: Blob) -> None:
+        block = min(_BLOCK_VALUES // int(product.depth[-1]), _MOST_PATCHES)
+        super().__init__(b, unit, FMA.tile(b.level, product.columns), block, block)
+        self.weights, self.panel_stride = b.parameter(transformed, F32, is_pointer=True), PLACES * self.channels * PANEL
+
+    def build(self) -> Expr:
+        """Gives the number of tasks."""
+        b = self.b
+        self.part = part = Partition.by_columns(
+            b, self.product, self.tile, self.patches, self.block, tiles_per_task=None
+        )
+        row_offsets = b.scratch(INDEX, self.block)
+        has_huge = b.scratch(DType.uint8, self.block)
+        with b.loop(part.rows.count) as slot:
+            b.store(row_offsets, slot, b.integer(slot * self.input_row))
+            b.store(has_huge, slot, b.convert(self.transform_inputs(slot, slot), DType.uint8))
+        with part.column_tiles() as column_tile:
+            self._multiply(column_tile, part.rows, row_offsets)
+            with b.loop(part.rows.count) as slot:
+                with b.when(b.load(has_huge, slot).ne(0)):
+                    self._plain_results(column_tile, slot)
+                with b.otherwise():
+                    self.transform_sums(column_tile, slot)
+                self.epilogue(column_tile, slot)
+        return part.tasks
 
     def _weights_at(self, column_tile: Expr, place: Size) -> Value:
         offset = self.part.first_panel(column_tile) * self.panel_stride + place * self.channels * PANEL
@@ -201,17 +238,6 @@ class WinogradKernel:
                     b, FMA, self.tile, size, left, right, Sums(start, self.tile.columns, accumulate=0), ahead
                 )
 
-    def _transform_sums(self, column_tile: Expr, slot: Expr) -> None:
-        b = self.b
-        with b.loop(self.part.width(column_tile) * (PANEL // b.width)) as vector:
-            start = slot * self.tile.columns + vector * b.width
-            square = [
-                [b.load_vector(self.sums, (4 * i + j) * self.sums_place + start, b.width) for j in range(4)]
-                for i in range(4)
-            ]
-            for position, value in enumerate(_both_ways(lambda p, q, r, s: (p + (q + r), q - r - s), square)):
-                b.store_vector(self.results, position * self.tile.columns + vector * b.width, value)
-
     def _plain_results(self, column_tile: Expr, slot: Expr) -> None:
         """Where the transforms would take one infinity from another. The weights are transformed back."""
         b, corner = self.b, self._corner(slot)
@@ -227,18 +253,3 @@ class WinogradKernel:
                     value = self.product.lhs.load(b, (*self._neighbour(corner, down, across), *divmod(tap, 3), channel))
                     total.set(b.fma(value, weight, total.get()))
             b.store_vector(self.results, (2 * down + across) * self.tile.columns + panel * PANEL, total.get())
-
-    def _epilogue(self, column_tile: Expr, slot: Expr) -> None:
-        b, first = self.b, column_tile * self.tile.columns
-        *outer, top, left = self._corner(slot)
-        with (
-            b.loop(minimum(top + 2, self.height), top, below=self.height) as row,
-            b.loop(minimum(left + 2, self.width), left, below=self.width) as across,
-        ):
-
-            def finish(column: Expr) -> None:
-                position = 2 * (row - top) + across - left
-                value = b.load(self.results, position * self.tile.columns + column - first)
-                self.unit.store(b, (*outer, row, across, column), value)
-
-            b.for_each(self.product.columns, finish, first, self.tile.columns)

@@ -210,6 +210,8 @@ class _Writer:
                 return f"load {kind}, ptr {self._name(operands[0])}"
             case "intrinsic":
                 return self._call(kind, each.detail, typed)
+            case "settle":
+                return f'call {kind} asm sideeffect "", "=v,0"({typed[0]})'
             case "call":
                 return self._call("fastcc i32", each.detail.name, typed)
         return self._load(each, result)
