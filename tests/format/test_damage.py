@@ -14,7 +14,7 @@ import castiron
 from castiron.cli import verify
 from castiron.format.container import HEADER, open_container
 from castiron.format.integrity import find_damage
-from castiron.runtime.weights import served_file
+from castiron.runtime import served_file
 from tests.probes import wait_until
 from tests.sources import LOOKUP_FEEDS, LOOKUP_RESULT, compiled, lookup, parse
 

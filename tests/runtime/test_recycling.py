@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import castiron
-from castiron.runtime.device.host_memory import RecyclingMemory
+from castiron.runtime.host_memory import RecyclingMemory
 from tests.sources import compiled
 
 SIZE = 50_000

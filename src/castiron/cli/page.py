@@ -19,8 +19,8 @@ from castiron.format.program import Program
 from castiron.format.tables import records
 from castiron.format.text import printable
 from castiron.format.variants import StoredCommandList, StoredVariant
-from castiron.runtime.device.host_memory import HostMemory
-from castiron.runtime.weights.constants import Constants
+from castiron.runtime.constants import Constants
+from castiron.runtime.host_memory import HostMemory
 
 _MAP: Final = Box(0, 0, 1200, 500)
 _LABELLED: Final = 44  # a box with shorter sides has no room for text

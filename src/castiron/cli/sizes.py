@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from castiron.format.program import Program
 from castiron.format.variants import StoredCommandList, StoredVariant
-from castiron.runtime.device.host_memory import HostMemory
+from castiron.runtime.constants import Constants
+from castiron.runtime.host_memory import HostMemory
 from castiron.runtime.interpreter.builtins import IMPLEMENTATIONS
 from castiron.runtime.interpreter.invocation import Invocation, LoadedModule
-from castiron.runtime.weights.constants import Constants
 
 
 class Work(NamedTuple):

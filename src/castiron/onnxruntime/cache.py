@@ -2,7 +2,7 @@
 
 compiled/KEY.TARGETS.iron   a model, for the targets that its name lists
 notes/KEY.json              a fact that is slow to find again, behind its checksum
-checked                     the files that a load has found whole; runtime/weights/checked_files.py keeps it
+checked                     the files that a load has found whole; runtime/served_file.py keeps it
 locks/XX                    held while a model whose key starts so is being compiled
 """
 
@@ -19,8 +19,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
+from castiron.cache_folder import FOLDER_VARIABLE, cache_folder
 from castiron.errors import Error, LoadError
-from castiron.filesystem.cache_folder import FOLDER_VARIABLE, cache_folder
 from castiron.filesystem.permissions import EVERYONE, Readers, change_readers, default_mode, readers_of
 from castiron.filesystem.writing import TEMPORARY_NAME, temporary_in, write_atomically
 from castiron.format.container import open_container

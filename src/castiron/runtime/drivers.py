@@ -9,7 +9,7 @@ from castiron.format.container import Container
 from castiron.format.variants import StoredVariant
 from castiron.runtime.cpu.driver import CpuExecutable
 from castiron.runtime.cpu.features import missing_features
-from castiron.runtime.device.interface import Executable, Memory
+from castiron.runtime.device import Executable, Memory
 
 TARGET_VARIABLE: Final = "CASTIRON_TARGET"
 _VULKAN: Final = "vulkan"  # a target, and a kind of device

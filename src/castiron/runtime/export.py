@@ -9,7 +9,7 @@ from castiron.errors import InputError
 from castiron.format.program import Export, Port, Program
 from castiron.format.tables import damaged
 from castiron.runtime import inputs
-from castiron.runtime.device.tensor import DeviceTensor
+from castiron.runtime.device import DeviceTensor
 from castiron.runtime.interpreter.invocation import Invocation
 from castiron.runtime.interpreter.values import Prefix, is_tensor
 from castiron.runtime.linked import LinkedModule

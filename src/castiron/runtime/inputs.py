@@ -9,7 +9,7 @@ from castiron.errors import InputError
 from castiron.floating_point import default_float_mode
 from castiron.format.program import Port
 from castiron.format.tables import Array
-from castiron.runtime.device.tensor import DeviceTensor
+from castiron.runtime.device import DeviceTensor
 from castiron.runtime.interpreter.sequences import TensorSequence
 from castiron.runtime.interpreter.values import Prefix, to_tensor
 

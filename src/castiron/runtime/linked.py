@@ -13,14 +13,13 @@ from castiron.format.program import Program
 from castiron.format.signatures import BUILTIN_PREFIX, TENSOR
 from castiron.format.tables import damaged
 from castiron.format.variants import StoredCommandList
-from castiron.runtime.device.host_memory import RecyclingMemory
-from castiron.runtime.device.interface import BoundList, Executable, Memory
+from castiron.runtime.constants import Constants
+from castiron.runtime.device import BoundList, Executable, Memory
 from castiron.runtime.drivers import choose_cpu_variant, open_accelerator, open_cpu
+from castiron.runtime.host_memory import RecyclingMemory
 from castiron.runtime.interpreter.builtins import IMPLEMENTATIONS, on_host
 from castiron.runtime.interpreter.invocation import Invocation, LoadedModule
-from castiron.runtime.interpreter.keywords import passing_keywords
 from castiron.runtime.interpreter.values import CONVERSIONS
-from castiron.runtime.weights.constants import Constants
 
 Imports = Mapping[str, Callable[..., object]]
 
@@ -121,7 +120,11 @@ def _link_imports(program: Program, imports: Imports, option: str, on_cpu: bool)
         elif not callable(imports[name]):
             raise LoadError(f"{option} gives {name!r} a {type(imports[name]).__name__}, which cannot be called")
         else:
-            function = passing_keywords(imports[name]) if has_keywords else imports[name]
+            function = imports[name]
+            if has_keywords:
+                from castiron.runtime.interpreter.keywords import passing_keywords  # it brings in inspect
+
+                function = passing_keywords(function)
             function = function if on_cpu else _taking_arrays(function)
             linked[index] = _converting(function, CONVERSIONS.get(each.signature.result))
     if missing:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from castiron.errors import InputError, LoadError, RunError
 from castiron.format.container import naming, open_container
 from castiron.format.program import Port
+from castiron.runtime.constants import BufferReport
 from castiron.runtime.export import UNSET, ModelExport
 from castiron.runtime.linked import LinkedModule
-from castiron.runtime.weights.constants import BufferReport
 
 if TYPE_CHECKING:
     from castiron.runtime.state import State

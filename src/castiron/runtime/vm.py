@@ -9,11 +9,11 @@ from typing import IO, Any, Protocol, runtime_checkable
 from castiron.errors import InputError
 from castiron.format.container import Container, naming, open_container
 from castiron.format.signatures import ANY, Signature
+from castiron.runtime.constants import BufferReport
 from castiron.runtime.export import ModelExport, initial_globals
 from castiron.runtime.interpreter import builtins
 from castiron.runtime.interpreter.invocation import Invocation
 from castiron.runtime.linked import LinkedModule
-from castiron.runtime.weights.constants import BufferReport
 
 
 @runtime_checkable

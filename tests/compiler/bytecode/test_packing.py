@@ -7,8 +7,8 @@ import pytest
 
 from castiron import BufferLimits, CompileError, ExecBuilder, LoadError, VirtualMachine
 from castiron.format.container import open_container
-from castiron.runtime.device.host_memory import HostMemory
-from castiron.runtime.weights.constants import Constants
+from castiron.runtime.constants import Constants
+from castiron.runtime.host_memory import HostMemory
 from tests.compiler.bytecode.programs import module_bytes, returning
 from tests.probes import in_child
 

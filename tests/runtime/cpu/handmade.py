@@ -14,7 +14,7 @@ from castiron.format.tables import table_of
 from castiron.format.variants import StoredCommandList
 from castiron.runtime.cpu import system
 from castiron.runtime.cpu.driver import CpuExecutable
-from castiron.runtime.device.interface import BoundList
+from castiron.runtime.device import BoundList
 
 KERNELS = ("add", "add_reversed", "fail", "meet", "dawdle", "touch", "count")
 SOURCE = Path(__file__).with_name("kernels.ll")

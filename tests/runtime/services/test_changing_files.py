@@ -16,7 +16,7 @@ import pytest
 
 import castiron
 from castiron.format.container import open_container
-from castiron.runtime.weights import served_file
+from castiron.runtime import served_file
 from tests.probes import in_child, wait_until
 from tests.sources import parse
 

@@ -14,7 +14,7 @@ from castiron.format.abi import ALIGNMENT
 from castiron.format.container import open_container
 from castiron.runtime.cpu import driver
 from castiron.runtime.cpu.features import missing_features
-from castiron.runtime.device.host_memory import RecyclingMemory
+from castiron.runtime.host_memory import RecyclingMemory
 from tests.machine import RUNNABLE
 from tests.models import bert, llama, resnet, vit
 from tests.probes import in_child

@@ -16,7 +16,7 @@ from castiron.format.tables import Array, table_of
 from castiron.format.variants import StoredCommandList
 from castiron.runtime.cpu import system
 from castiron.runtime.cpu.team import process_team
-from castiron.runtime.device.interface import REMEMBERED_SHAPES, SMALLER_INPUTS, BoundList
+from castiron.runtime.device import REMEMBERED_SHAPES, SMALLER_INPUTS, BoundList
 
 _ALWAYS_KEPT: Final = 64 << 20  # a larger workspace stays only while calls need it, so a huge call leaves nothing
 

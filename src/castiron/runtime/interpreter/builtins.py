@@ -9,11 +9,12 @@ import numpy as np
 from castiron.errors import RunError
 from castiron.format.signatures import BUILTIN_PREFIX
 from castiron.format.tables import SCOPES, Array
-from castiron.runtime.device.host_memory import HostMemory
-from castiron.runtime.device.tensor import DeviceTensor
-from castiron.runtime.interpreter import growing, keywords, sequences
+from castiron.runtime.device import DeviceTensor
+from castiron.runtime.host_memory import HostMemory
+from castiron.runtime.interpreter import sequences
 from castiron.runtime.interpreter.invocation import Closure, Invocation
-from castiron.runtime.interpreter.values import Prefix, to_tensor
+from castiron.runtime.interpreter.steps import dim
+from castiron.runtime.interpreter.values import Keywords, Prefix, to_tensor
 
 
 def alloc_storage(call: Invocation, size: Any, device: int = 0, dtype: Any = np.uint8, scope: str = "global") -> Array:
@@ -82,6 +83,37 @@ def expect_tensor(value: object, dtype: Any, rank: int, where: str) -> Any:
     raise RunError(f"expected a {dtype} tensor{f' of rank {rank}' * (rank >= 0)}, and got {found}", where=where)
 
 
+def grow(call: Invocation, value: Any, axis: int, length: int, capacity: int) -> Prefix:
+    """A longer tensor that starts with `value`. The caller fills in the rest, through `buffer_of`."""
+    old_length = size_of(value, axis)
+    if not old_length <= length <= capacity:
+        raise RunError(f"a tensor of length {old_length} cannot grow to {length} in room for {capacity}")
+    is_prefix = type(value) is Prefix
+    if is_prefix and value.axis == axis and value.buffer.shape[axis] == capacity:
+        try:
+            return Prefix(value.room.pop(), axis, length)
+        except IndexError:
+            pass
+    buffer = call.module.memory.allocate((*value.shape[:axis], capacity, *value.shape[axis + 1 :]), value.dtype)
+    if not isinstance(buffer, np.ndarray):
+        raise RunError("a tensor can grow in place only on the CPU")
+    Prefix(buffer, axis, old_length).view()[...] = value.view() if is_prefix else value
+    return Prefix(buffer, axis, length)
+
+
+def buffer_of(value: object) -> Array:
+    if type(value) is not Prefix:
+        raise RunError(f"expected a tensor that has grown, not {type(value).__name__}")
+    return value.buffer
+
+
+def size_of(value: object, axis: int) -> int:
+    """Like the instruction `dim`, without making a grown tensor row-major first."""
+    if not isinstance(value, Prefix | np.ndarray | DeviceTensor):
+        raise RunError(f"expected a tensor, not {type(value).__name__}")
+    return dim(value, axis)
+
+
 def has_value(value: object) -> int:
     return int(value is not None)
 
@@ -96,6 +128,13 @@ def invoke_closure(call: Invocation, closure: object, *args: object) -> object:
 def make_closure(function: object, *captured: object) -> Closure:
     inner = _closure(function)
     return Closure(inner.module, inner.function, (*captured, *inner.captured))
+
+
+def make_keywords(*names_and_values: Any) -> Keywords:
+    names, values = names_and_values[::2], names_and_values[1::2]
+    if len(names) != len(values) or not all(isinstance(name, str) for name in names):
+        raise RunError("keywords must be given as a name, a value, a name, a value and so on")
+    return Keywords(zip(names, values, strict=True))
 
 
 def make_tuple(*values: object) -> tuple[object, ...]:
@@ -140,16 +179,15 @@ _FUNCTIONS: Final[tuple[Callable[..., Any], ...]] = (
     alloc_storage,
     alloc_tensor,
     allocate,
+    buffer_of,
     clone,
     expect_results,
     expect_tensor,
-    growing.buffer_of,
-    growing.grow,
-    growing.size_of,
+    grow,
     has_value,
     invoke_closure,
     make_closure,
-    keywords.make_keywords,
+    make_keywords,
     make_tuple,
     none,
     random_seed,
@@ -164,6 +202,7 @@ _FUNCTIONS: Final[tuple[Callable[..., Any], ...]] = (
     sequences.sequence_split,
     sequences.stack,
     shape_of,
+    size_of,
     tuple_getitem,
 )
 IMPLEMENTATIONS: Final = {

@@ -10,11 +10,11 @@ from castiron.format import bytecode
 from castiron.format.bytecode import Arg
 from castiron.format.opcodes import CALL, RET
 from castiron.format.program import Program
-from castiron.runtime.device.interface import Memory
+from castiron.runtime.constants import Constants
+from castiron.runtime.device import Memory
 from castiron.runtime.interpreter import steps
 from castiron.runtime.interpreter.steps import CALL_SLOT, DISCARD_SLOT, Frame, Step
 from castiron.runtime.interpreter.values import CONVERSIONS
-from castiron.runtime.weights.constants import Constants
 
 MAX_DEPTH: Final = 10_000  # frames are on the heap, so without a limit an endless recursion would fill the memory
 _SHOWN_FRAMES: Final = 16  # an error stays within one screen

@@ -1,23 +1,12 @@
 """Keyword arguments for the host's functions, which is how a custom operator gets its node's attributes."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
-from castiron.errors import RunError
-
-
-class Keywords(dict[str, object]):
-    """As the last argument of an import, it stands for keyword arguments."""
-
-
-def make_keywords(*names_and_values: Any) -> Keywords:
-    names, values = names_and_values[::2], names_and_values[1::2]
-    if len(names) != len(values) or not all(isinstance(name, str) for name in names):
-        raise RunError("keywords must be given as a name, a value, a name, a value and so on")
-    return Keywords(zip(names, values, strict=True))
+from castiron.runtime.interpreter.values import Keywords
 
 
 def passing_keywords(function: Callable[..., object]) -> Callable[..., object]:
@@ -33,8 +22,6 @@ def passing_keywords(function: Callable[..., object]) -> Callable[..., object]:
 
 
 def _taken(function: Callable[..., object], positional_count: int, *names: str) -> Iterable[str]:
-    import inspect  # it is slow to import, and most models have no use for it
-
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # as for many functions in C, which then get only their inputs

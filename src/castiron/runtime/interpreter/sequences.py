@@ -8,7 +8,7 @@ import numpy as np
 
 from castiron.errors import RunError
 from castiron.format.tables import Array
-from castiron.runtime.device.tensor import DeviceTensor
+from castiron.runtime.device import DeviceTensor
 from castiron.runtime.interpreter.values import to_tensor
 
 

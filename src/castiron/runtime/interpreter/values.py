@@ -1,4 +1,4 @@
-"""The integers and tensors that registers hold, and the checked conversions to them."""
+"""What registers hold besides Python's own values, and the checked conversions to integers and tensors."""
 
 import operator
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from castiron.errors import RunError
 from castiron.format.opcodes import INT64_MAX, INT64_MIN
 from castiron.format.signatures import INT, TENSOR
 from castiron.format.tables import Array
-from castiron.runtime.device.tensor import DeviceTensor
+from castiron.runtime.device import DeviceTensor
 
 _READY_FLAGS: Final = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
 
@@ -31,6 +31,10 @@ class Prefix:
 
     def copy(self) -> Array:
         return self.view().copy()
+
+
+class Keywords(dict[str, object]):
+    """As the last argument of an import, it stands for keyword arguments."""
 
 
 def is_tensor(value: Any) -> bool:

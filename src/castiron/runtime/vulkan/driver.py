@@ -10,7 +10,7 @@ from castiron.format.abi import Space
 from castiron.format.container import Container
 from castiron.format.tables import damaged
 from castiron.format.variants import StoredCommandList, StoredVariant
-from castiron.runtime.device.interface import BoundList
+from castiron.runtime.device import BoundList
 from castiron.runtime.vulkan.api import loading
 from castiron.runtime.vulkan.lists import PreparedList
 from castiron.runtime.vulkan.logical import LogicalDevice

@@ -17,7 +17,7 @@ from castiron.errors import RunError
 from castiron.format import spirv
 from castiron.format.abi import Space
 from castiron.format.tables import Array
-from castiron.runtime.device.interface import REMEMBERED_SHAPES, SMALLER_INPUTS, BoundList
+from castiron.runtime.device import REMEMBERED_SHAPES, SMALLER_INPUTS, BoundList
 from castiron.runtime.vulkan.buffers import DeviceBuffer, StagingBuffer
 from castiron.runtime.vulkan.hazards import Footprint, barriers_before
 from castiron.runtime.vulkan.logical import LogicalDevice

@@ -9,8 +9,8 @@ import numpy as np
 from castiron.errors import RunError
 from castiron.format.abi import ALIGNMENT
 from castiron.format.tables import Array
-from castiron.runtime.device.host_memory import HostMemory
-from castiron.runtime.device.tensor import DeviceTensor
+from castiron.runtime.device import DeviceTensor
+from castiron.runtime.host_memory import HostMemory
 from castiron.runtime.vulkan.api import loading
 from castiron.runtime.vulkan.buffers import DeviceBuffer, import_pages
 from castiron.runtime.vulkan.heap import Heap, Span

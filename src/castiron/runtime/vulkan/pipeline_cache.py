@@ -5,7 +5,7 @@ import hashlib
 from pathlib import Path
 from typing import Final
 
-from castiron.filesystem.cache_folder import cache_folder
+from castiron.cache_folder import cache_folder
 from castiron.filesystem.permissions import OWNER
 from castiron.filesystem.writing import write_atomically
 from castiron.runtime.vulkan.physical import PhysicalDevice

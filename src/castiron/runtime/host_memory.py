@@ -12,7 +12,7 @@ import numpy as np
 from castiron.errors import LoadError, RunError
 from castiron.format.abi import ALIGNMENT
 from castiron.format.tables import Array
-from castiron.runtime.device.interface import SMALLER_INPUTS
+from castiron.runtime.device import SMALLER_INPUTS
 
 _SMALLEST: Final = 32 << 10  # bytes; below this, the bookkeeping costs more than the faults
 

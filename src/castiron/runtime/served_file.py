@@ -1,5 +1,6 @@
 """Makes sure that a file's weights are those that were compiled: at the load, and around each use of its mapping."""
 
+import contextlib
 import operator
 import os
 import time
@@ -9,10 +10,10 @@ from typing import Final, TypeVar
 
 import numpy as np
 
+from castiron.cache_folder import cache_folder
 from castiron.errors import RunError
 from castiron.format.container import Container
 from castiron.format.tables import damaged
-from castiron.runtime.weights.checked_files import CheckedFile
 
 _T = TypeVar("_T")
 
@@ -22,6 +23,8 @@ _stamp: Final = operator.attrgetter("st_ctime_ns", "st_mtime_ns", "st_size")
 _TICK: Final = 20_000_000  # ns; Linux takes a file's times from a clock that advances every 10 ms or less
 _SECOND: Final = 10**9
 _REMEMBERED_FROM: Final = 16 << 20  # bytes; a smaller file is checked in about a millisecond
+_SLOTS: Final = 1024  # few of a machine's models meet in one, and the record stays within 256 KiB
+_SLOT_BYTES: Final = 256
 _ATTEMPTS: Final = 3  # one harmless write must fail no call, and a busy writer must not hold one up for ever
 
 
@@ -92,7 +95,7 @@ class ServedFile:
         if status.st_size < max(each.offset + each.size for each in container.segments):
             return f"it was truncated to {status.st_size:,} bytes"
         is_settled = _is_settled(status)
-        checked = CheckedFile(status, container.fingerprint) if status.st_size >= _REMEMBERED_FROM else None
+        checked = _CheckedFile(status, container.fingerprint) if status.st_size >= _REMEMBERED_FROM else None
         if not (checked and checked.is_remembered() and container.mapping[0]):
             # A write sets the stamp before it copies its bytes. One of these calls waits for it to end: the
             # first on ext4, Btrfs and tmpfs, and the second on XFS.
@@ -128,6 +131,35 @@ class ServedFile:
             if checksum != expected:
                 return f"weight {program.tensor(row).source or row!r} does not match its checksum"
         return ""
+
+
+class _CheckedFile:
+    """Remembers that one version of a file was found whole, so that the next load need not read its weights.
+
+    The record is one file of slots. A slot that is missing, torn or taken costs only another check. It holds until
+    the machine restarts, since a crash can lose blocks that had not reached the disk.
+    """
+
+    def __init__(self, status: os.stat_result, fingerprint: int) -> None:
+        self._path = os.path.join(cache_folder(), "checked")
+        self._file = b"%d %d" % (status.st_dev, status.st_ino)
+        self._version = b"%d %d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, fingerprint)
+        self._offset = zlib.crc32(self._file) % _SLOTS * _SLOT_BYTES
+
+    def is_remembered(self) -> bool:
+        with contextlib.suppress(OSError), open(self._path, "rb", buffering=0) as record:
+            return os.pread(record.fileno(), _SLOT_BYTES, self._offset) == self._slot()
+        return False
+
+    def remember(self) -> None:
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0) as record:
+                os.pwrite(record.fileno(), self._slot(), self._offset)
+
+    def _slot(self) -> bytes:
+        with open("/proc/sys/kernel/random/boot_id", "rb", buffering=0) as boot:
+            return b" ".join([self._file, self._version, boot.read()]).ljust(_SLOT_BYTES)
 
 
 def _is_settled(status: os.stat_result) -> bool:

@@ -10,10 +10,9 @@ from castiron.format.container import Container
 from castiron.format.dtypes import DType
 from castiron.format.program import TensorIndex
 from castiron.format.tables import SCOPES, Array
-from castiron.runtime.device.host_memory import HostMemory
-from castiron.runtime.device.interface import Memory
-from castiron.runtime.device.tensor import DeviceTensor, address_of
-from castiron.runtime.weights.served_file import ServedFile
+from castiron.runtime.device import DeviceTensor, Memory, address_of
+from castiron.runtime.host_memory import HostMemory
+from castiron.runtime.served_file import ServedFile
 
 
 class BufferReport(NamedTuple):

@@ -1,1 +1,0 @@
-"""What the interpreter and the drivers share."""

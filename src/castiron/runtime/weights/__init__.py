@@ -1,1 +1,0 @@
-"""Brings a file's weights to their device, and keeps watch over them."""
