@@ -14,6 +14,7 @@ import castiron
 from castiron.cli import peaks
 from castiron.cli.profile import profile_calls
 from tests.cli.commandline import COMMAND, build, invoke, parse, report
+from tests.compiler.ops.one_node import one_node
 from tests.models import bert
 
 HOSTILE = "</style></title><script>alert(1)</script>\" onmouseover='x' <img src=x>../../\x1b[2J"
@@ -54,6 +55,17 @@ def test_the_profile_counts_the_operations_and_bytes_of_a_product():
     assert (first["operations"], second["operations"]) == (2 * 7 * 48 * 320, 2 * 7 * 320 * 16)
     assert 1 <= first["bytes"] / (4 * (7 * 48 + 48 * 320 + 7 * 320)) < 1.2  # packed weights are padded
     assert min(result["peaks"].values()) > 0
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_the_profile_counts_the_weights_of_few_bits_once(rows):
+    inputs = [np.ones((rows, 512), np.float32), np.ones((256, 16, 16), np.uint8), np.ones((256, 16), np.float32)]
+    model, _ = one_node("MatMulNBits", inputs, dynamic=True, domain="com.microsoft", K=512, N=256, block_size=32)
+    commands = report("bench", build(model), "--seconds", 0, "--profile", "--shapes", f"x0={rows},512")["profile"]
+    (product,) = (each for each in commands if each["operations"])
+    assert product["operations"] == 2 * rows * 512 * 256
+    assert product["bytes"] == sum(each.nbytes for each in inputs) + 4 * rows * 256
+    assert sum(each["bytes"] for each in commands) - product["bytes"] <= 2 * 4 * rows * 256
 
 
 def test_the_profile_adds_up_the_turns_of_a_loop():

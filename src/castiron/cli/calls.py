@@ -6,6 +6,7 @@ from typing import Any, Final
 from castiron.cli.made_up import make_up_inputs
 from castiron.cli.tensors import files_among, flatten, read_values
 from castiron.errors import InputError, RunError
+from castiron.format import notes
 from castiron.format.text import printable
 from castiron.runtime import inputs
 from castiron.runtime.export import zeros
@@ -58,6 +59,16 @@ class ModelCall:
             if port.state >= 0 and port.required:
                 values[port.name] = [] if port.containers else zeros(self._program, port, sizes)
         return values
+
+    def kept_parts(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Of another engine's outputs, what the file was compiled to keep."""
+        noted = self._program.exports[self._function].attributes
+        texts = {name: noted[notes.SLICE + name] for name in outputs if notes.SLICE + name in noted}
+        try:
+            return {**outputs, **{name: outputs[name][notes.parse_subscript(text)] for name, text in texts.items()}}
+        except (IndexError, TypeError, ValueError) as error:
+            fix = "give the ONNX model that the file was compiled from"
+            raise RunError(f"the file's slices do not fit the model's outputs: {error}", fix=fix) from None
 
     def shapes(self) -> dict[str, list[int]]:
         return {name: list(array.shape) for name, array in flatten(self._inputs).items()}

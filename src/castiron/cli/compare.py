@@ -50,7 +50,8 @@ def command(
         call.make_up(dims, shapes, loading["seed"])
         outputs = call.run()
     peer = Peer(source, loading["threads"])
-    differences = compare_outputs(outputs, peer.run(list(outputs), call.declared_inputs()), tolerance)
+    expected = call.kept_parts(peer.run(list(outputs), call.declared_inputs()))
+    differences = compare_outputs(outputs, expected, tolerance)
     if as_json:
         print_json({"against": peer.name, "inputs": call.shapes(), "differences": [d._asdict() for d in differences]})
     else:

@@ -14,6 +14,7 @@ import castiron
 from castiron.cli import options
 from castiron.cli.terminal import amount_of_memory, print_json
 from castiron.format.levels import LEVELS
+from castiron.format.notes import Subscript, parse_subscript
 from castiron.format.text import printable
 
 
@@ -23,6 +24,16 @@ def _parse_targets(_context: click.Context, _option: click.Parameter, texts: Seq
 
 def _parse_state(_context: click.Context, _option: click.Parameter, texts: Sequence[str]) -> dict[str, str] | None:
     return options.pairs(texts, "OUTPUT=INPUT") or None
+
+
+def _parse_slices(_context: click.Context, _option: click.Parameter, texts: Sequence[str]) -> dict[str, Subscript]:
+    slices = {}
+    for name, text in options.pairs(texts, "OUTPUT=SUBSCRIPT").items():
+        try:
+            slices[name] = parse_subscript(text)
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not a subscript, such as :,-1: or ...,0") from None
+    return slices
 
 
 def _parse_kernels(
@@ -51,6 +62,13 @@ def _parse_kernels(
 @options.dims
 @options.shapes
 @click.option("--outputs", multiple=True, metavar="NAME", help="Keep only this output. Repeatable.")
+@click.option(
+    "--slices",
+    multiple=True,
+    callback=_parse_slices,
+    metavar="OUTPUT=SUBSCRIPT",
+    help="Keep only part of an output, as in 'logits=:,-1:'. Repeatable.",
+)
 @click.option(
     "--state",
     multiple=True,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final, Literal
 
 from castiron.compiler.driver import Settings, compile_models
+from castiron.compiler.frontend.output_slices import slice_outputs
 from castiron.compiler.frontend.read import DATA_FILES, NAMED_DATA_FILES, Source, read_model
 from castiron.compiler.graph.signature import Dimension, check_options
 from castiron.compiler.ops.registry import Lowering
@@ -33,6 +34,7 @@ def compile(
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[Dimension]] | None = None,
     outputs: Sequence[str] | None = None,
+    slices: Mapping[str, object] | None = None,
     state: Mapping[str, str] | None = None,
     custom_ops: Collection[str] = (),
     kernels: Mapping[str, SpirvKernel] | None = None,
@@ -69,6 +71,7 @@ def compile(
     report("reading the model")
     models = {name: read_model(each, outputs, settings.custom_ops) for name, each in sources.items()}
     check_options([model.graph for model in models.values()], settings.dims, settings.shapes)
+    slice_outputs(list(models.values()), {} if slices is None else slices)
     for model in models.values():
         output_files.protect(model.meta[NAMED_DATA_FILES], "its own model's external data")
         output_files.limit_readers(list(model.meta[DATA_FILES].values()))

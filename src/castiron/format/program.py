@@ -19,6 +19,7 @@ from castiron.format.signatures import ANY, TENSOR, Signature
 from castiron.format.tables import CONSTANT_KINDS, FUNCTION_KINDS, SCOPES, Array, Pools, damaged, pick, records
 from castiron.format.variants import StoredVariant
 
+NOTE = "castiron:"  # starts the key of each attribute that is not the model's own metadata
 _DTYPES = {each.value: each for each in DType}
 
 

@@ -6,7 +6,7 @@ from typing import Any, Final
 import numpy as np
 
 from castiron.errors import InputError
-from castiron.format.program import Export, Port, Program
+from castiron.format.program import NOTE, Export, Port, Program
 from castiron.format.tables import damaged
 from castiron.runtime import inputs
 from castiron.runtime.device import DeviceTensor
@@ -26,7 +26,7 @@ class ModelExport:
         self.inputs = tuple(port for port in export.inputs if port.state < 0)
         self.carried = tuple(port for port in export.inputs if port.state >= 0)
         self.outputs = export.outputs
-        self.metadata = export.attributes
+        self.metadata = {key: value for key, value in export.attributes.items() if not key.startswith(NOTE)}
         self.input_names = tuple(port.name for port in self.inputs)
         self.output_names = tuple(port.name for port in self.outputs)
         self._function = export.function

@@ -265,7 +265,6 @@ def test_fused_activations():
         ("GroupQueryAttention", 7, {"num_heads": 2, "kv_num_heads": 2, "smooth_softmax": 1}, "smoothing"),
         ("FusedGemm", 2, {"activation": "Cube"}, "activation is 'Cube'"),
         ("MatMulNBits", 3, {"K": 4, "N": 4, "block_size": 16, "bits": 3}, "bits is 3"),
-        ("MatMulNBits", 5, {"K": 4, "N": 4, "block_size": 16}, "g_idx"),
     ],
 )
 def test_what_is_unsupported_is_refused(op, count, attributes, message):

@@ -302,6 +302,22 @@ def test_one_file_multiplies_few_bits_by_any_number_of_rows(bits, zeros, tmp_pat
             np.testing.assert_allclose(model.run({"in0": call.inputs[0]})["out0"], theirs(call)[0], atol=1e-4 * bits)
 
 
+@pytest.mark.parametrize(
+    ("rows", "zeros", "form"), [(1, np.uint8, Form.fixed), (9, None, Form.dynamic), (5, np.float32, Form.channels_last)]
+)
+def test_g_idx_names_the_block_of_each_input(rows, zeros, form):
+    rng = np.random.default_rng(0)
+    call = few_bits_call(rng, 4, rows, 128, 37, zeros=zeros)
+    call.inputs[4] = rng.permutation(128).astype(np.int32) // 32
+    unpacked = Call(call.op, list(call.inputs), call.attributes)
+    if zeros is np.uint8:  # ONNX Runtime ignores packed zero points beside g_idx
+        unpacked.inputs[3] = np.stack([call.inputs[3] & 15, call.inputs[3] >> 4], -1).reshape(37, 4).astype(np.float32)
+    check(call, form, theirs(unpacked))
+    call.inputs[4][5] = 4
+    with pytest.raises(castiron.RunError, match="g_idx"):
+        ours(call, form)
+
+
 def test_weights_of_few_bits_stay_small(tmp_path):
     model, _ = build(few_bits_call(np.random.default_rng(0), 4, 1, 1024, 1024), Form.dynamic)
     castiron.compile(model, tmp_path / "model.iron", target="host")

@@ -8,6 +8,7 @@ from castiron.compiler import symbolic
 from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernels.attention import Attention
 from castiron.compiler.kernels.contraction import Contraction
+from castiron.compiler.kernels.rows import StreamedProduct
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.schedule.commands import Dispatch
 from castiron.compiler.schedule.schedule import Stage
@@ -24,9 +25,11 @@ def work_of(stage: Stage, dispatches: Sequence[Dispatch]) -> Iterator[Expr]:
     """
     operations = sum((_operations(unit.producer) for unit in stage.units), symbolic.ZERO)
     main = max(reversed(dispatches), key=lambda each: sum(isinstance(x, Blob) for x in each.operands), default=None)
+    # A product that is given no rows leaves its weights alone.
+    is_busy = symbolic.any_of(symbolic.less(0, result.size) for result in stage.results)
     for dispatch in dispatches:
         yield operations if dispatch is main else symbolic.ZERO
-        yield _traffic(dispatch, reads_all=operations != 0)
+        yield _traffic(dispatch, stage.units[0].producer) * is_busy
 
 
 def _operations(producer: Tensor) -> Expr:
@@ -34,10 +37,12 @@ def _operations(producer: Tensor) -> Expr:
         return 2 * math.prod(producer.depth, start=producer.size)
     if isinstance(producer, Attention):
         return 2 * (producer.queries.size + producer.size) * producer.keys.shape[-2]
+    if isinstance(producer, StreamedProduct):
+        return 2 * producer.products * math.prod(producer.extents, start=producer.size)
     return symbolic.ZERO
 
 
-def _traffic(dispatch: Dispatch, *, reads_all: bool) -> Expr:
+def _traffic(dispatch: Dispatch, producer: Tensor) -> Expr:
     """Every operand once. Outside products, a table gives no more elements than the variable operands have."""
     tensors = [x for x in dispatch.operands if isinstance(x, Tensor)]
     variable = [x for x in tensors if x.constant_size is None]
@@ -47,6 +52,10 @@ def _traffic(dispatch: Dispatch, *, reads_all: bool) -> Expr:
     ]
     elements = sum((x.size for x in variable), symbolic.ZERO)
     total = sum((x.size * x.dtype.itemsize for x in variable), symbolic.ZERO)
+    if isinstance(producer, StreamedProduct):
+        weights = symbolic.total(size * itemsize for size, itemsize in constants)
+        return total + weights // producer.matrices * symbolic.minimum(producer.shape[0], producer.matrices)
+    reads_all = isinstance(producer, Contraction | Attention)
     for size, itemsize in constants:
         total += itemsize * (size if reads_all or int(size) <= _SMALL_TABLE else symbolic.minimum(size, elements))
     return total

@@ -5,16 +5,31 @@ The slice moves up through whatever works row by row, and stops at a tensor that
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernels import views
 from castiron.compiler.kernels.attention import Attention
 from castiron.compiler.kernels.contraction import Contraction
+from castiron.compiler.kernels.fusion import ancestry
 from castiron.compiler.kernels.indexing import Index, Shape
+from castiron.compiler.kernels.rows import RowWise
 from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
 from castiron.compiler.schedule.schedule import Schedule
 from castiron.compiler.symbolic import Expr
+
+
+@dataclass(frozen=True)
+class _Range:
+    """Positions along an axis."""
+
+    start: Expr
+    step: int
+    count: Expr
+
+    def fits(self, size: Expr) -> Expr:
+        ends = (self.start, self.start + self.step * (self.count - 1))
+        return symbolic.all_of(symbolic.within(each, size) for each in ends)
 
 
 def narrow(schedule: Schedule) -> None:
@@ -23,13 +38,17 @@ def narrow(schedule: Schedule) -> None:
     tensors, parts = schedule.needed(lambda tensor: tensor.constant_size is None), dict[Tensor, list[Tensor]]()
     costly: set[Tensor] = set()  # index functions alone gain nothing, since they are computed where they are read
     for tensor in tensors:
-        if isinstance(tensor, Contraction | Attention) or any(read.tensor in costly for read in tensor.reads):
+        if isinstance(tensor, Contraction | Attention | RowWise) or any(read.tensor in costly for read in tensor.reads):
             costly.add(tensor)
     readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+    guarded: dict[Expr, Expr] = {}
     for tensor in reversed(tensors):
+        if not readers[tensor] and tensor not in schedule.slots:
+            continue  # what read it has been replaced
         made = [tensor]
         if tensor in costly and tensor not in schedule.slots and (picked := _picked(tensor, readers[tensor])):
-            made = parts[tensor] = _Slice(tensor, picked).replace_for(readers[tensor])
+            ranges = {axis: _guarded(each, tensor.shape[axis], guarded) for axis, each in picked.items()}
+            made = parts[tensor] = _Slice(tensor, ranges).replace_for(readers[tensor])
         for reader in made:
             for source in {read.tensor for read in reader.reads}:
                 readers[source].append(reader)
@@ -37,37 +56,62 @@ def narrow(schedule: Schedule) -> None:
     schedule.homes = {each: home for tensor, home in homes for each in (tensor, *reversed(parts.get(tensor, ())))}
 
 
-def _picked(tensor: Tensor, readers: Sequence[Tensor]) -> dict[int, Expr]:
-    """The axes along which every reader takes the same one position, which the axis's size alone decides."""
+def _picked(tensor: Tensor, readers: Sequence[Tensor]) -> dict[int, _Range]:
+    """The axes along which every reader takes the same few positions, which the axis's size alone decides."""
     if not all(isinstance(reader, Pointwise | Reduction) for reader in readers):
         return {}
-    indices = [read.index for reader in readers for read in reader.reads if read.tensor is tensor]
+    reads = [read for reader in readers for read in reader.reads if read.tensor is tensor]
     picked = {}
     for axis in _independent_axes(tensor):
-        positions, size = {index[axis] for index in indices}, tensor.shape[axis]
-        if size != 1 and len(positions) == 1 and (position := positions.pop()).symbols <= size.symbols:
-            picked[axis] = position
+        size = tensor.shape[axis]
+        ranges = {_range_of(read.index[axis], size, is_masked=read.masked) for read in reads}
+        if size != 1 and len(ranges) == 1 and (found := ranges.pop()):
+            picked[axis] = found
     return picked
 
 
+def _range_of(position: Expr, size: Expr, *, is_masked: bool) -> _Range | None:
+    """None also if it may be more than half of the axis, since a product of the whole has the better kernels."""
+    variables = position.symbols - size.symbols
+    if not variables:
+        return _Range(position, 1, symbolic.ONE)
+    variable, *others = variables
+    count, line = variable.extent, position.linear_in(variable)
+    if others or is_masked or count is None or line is None or not line[1].constant:
+        return None
+    start, step = line[0], int(line[1])
+    is_few = abs(step) > 1 or 2 * count.high <= size.high
+    return _Range(start, step, count) if is_few and count.symbols <= size.symbols else None
+
+
+def _guarded(positions: _Range, size: Expr, counts: dict[Expr, Expr]) -> _Range:
+    """Positions that turn out to be out of range leave nothing to compute. `counts` has each guarded count's own."""
+    count = counts.get(positions.count, positions.count)
+    guarded = count * replace(positions, count=count).fits(size)
+    if guarded.constant is None:
+        counts[guarded] = count
+    return replace(positions, count=guarded)
+
+
 def _independent_axes(tensor: Tensor) -> Sequence[int]:
-    if isinstance(tensor, Contraction):
-        return range(len(tensor.batch), tensor.rank - 1)
     if isinstance(tensor, Attention):
         return [tensor.rank - 2]
-    return range(tensor.rank) if isinstance(tensor, Pointwise | Reduction) else ()
+    if isinstance(tensor, RowWise):
+        return range(tensor.rank - 1)
+    return range(tensor.rank) if isinstance(tensor, Pointwise | Reduction | Contraction) else ()
 
 
 class _Slice:
-    def __init__(self, whole: Tensor, picked: Mapping[int, Expr]) -> None:
+    def __init__(self, whole: Tensor, picked: Mapping[int, _Range]) -> None:
         self._whole, self._picked = whole, picked
 
     def replace_for(self, readers: Sequence[Tensor]) -> list[Tensor]:
         """Gives the new tensors, readers first."""
-        whole, made = self._whole, self._rebuilt()
+        whole, part = self._whole, self._rebuilt()
+        # Every tensor that the schedule already has is named.
+        made = [each for each in reversed(ancestry([part], lambda each: not each.name)) if not each.name]
         for number, tensor in enumerate(made):
             tensor.name, tensor.source = f"{whole.name}.{number}", whole.source
-        part = made[0]
         whole.narrowed = lambda b, index: part.load(b, self._inside(index))
         for reader in readers:
             reader.reads = tuple(
@@ -76,35 +120,53 @@ class _Slice:
             )
         return made
 
-    def _shape(self, shape: Shape) -> Shape:
-        """A position that turns out to be out of range leaves nothing to compute."""
-        return tuple(symbolic.within(self._picked[a], n) if a in self._picked else n for a, n in enumerate(shape))
-
-    def _outside(self, index: Index) -> Index:
-        return tuple(self._picked.get(axis, i) for axis, i in enumerate(index))
-
     def _inside(self, index: Index) -> Index:
-        return tuple(symbolic.ZERO if axis in self._picked else i for axis, i in enumerate(index))
+        def inside(i: Expr, picked: _Range) -> Expr:
+            return symbolic.ZERO if picked.count.high <= 1 else (i - picked.start) // picked.step
 
-    def _rebuilt(self) -> list[Tensor]:
-        whole, shape, at = self._whole, self._shape(self._whole.shape), self._outside
+        return tuple(inside(i, self._picked[axis]) if axis in self._picked else i for axis, i in enumerate(index))
+
+    def _view(self, operand: Tensor, axes: Mapping[int, int]) -> Tensor:
+        """`axes` gives the operand's axis for each of the whole's that it has."""
+        picked = {axes[axis]: each for axis, each in self._picked.items() if axis in axes}
+        if not picked:
+            return operand
+        return views.view(operand, _shape(operand.shape, picked), lambda index: _outside(index, picked))
+
+    def _rebuilt(self) -> Tensor:
+        whole, shape = self._whole, _shape(self._whole.shape, self._picked)
+        rows = {axis: axis for axis in range(whole.rank - 1)}
+
+        def at(index: Index) -> Index:
+            return _outside(index, self._picked)
+
         if isinstance(whole, Contraction):
-            lhs = views.view(whole.lhs, self._shape(whole.lhs.shape), at)
-            return [Contraction(lhs, whole.rhs, len(whole.batch), grouped=not whole.is_row_major), lhs]
+            columns = {axis: axis for axis in range(len(whole.batch))} | {whole.rank - 1: whole.rhs.rank - 1}
+            lhs, rhs = self._view(whole.lhs, rows), self._view(whole.rhs, columns)
+            return Contraction(lhs, rhs, len(whole.batch), grouped=not whole.is_row_major)
         if isinstance(whole, Attention):
-            queries = views.view(whole.queries, self._shape(whole.queries.shape), at)
-            part = Attention(
-                queries,
+            return Attention(
+                self._view(whole.queries, rows),
                 whole.keys,
                 whole.values,
                 lambda b, i, dot: whole.score(b, at(i), dot),
                 is_guarded=whole.is_guarded,
             )
-            return [part, queries]
+        if isinstance(whole, RowWise):
+            return whole.function(self._view(whole.operand, rows))
         if isinstance(whole, Reduction):
-            return [
-                Reduction(whole.dtype, shape, whole.extents, whole.combiner, lambda b, i, r: whole.term(b, at(i), r))
-            ]
+            return Reduction(whole.dtype, shape, whole.extents, whole.combiner, lambda b, i, r: whole.term(b, at(i), r))
         assert isinstance(whole, Pointwise)
         order = whole.order if whole.is_pinned else None
-        return [Pointwise(whole.dtype, shape, lambda b, index: whole.element(b, at(index)), order)]
+        return Pointwise(whole.dtype, shape, lambda b, index: whole.element(b, at(index)), order)
+
+
+def _shape(whole: Shape, picked: Mapping[int, _Range]) -> Shape:
+    return tuple(picked[axis].count if axis in picked else size for axis, size in enumerate(whole))
+
+
+def _outside(index: Index, picked: Mapping[int, _Range]) -> Index:
+    def outside(i: Expr, positions: _Range) -> Expr:
+        return positions.start if positions.count.high <= 1 else positions.start + positions.step * i
+
+    return tuple(outside(i, picked[axis]) if axis in picked else i for axis, i in enumerate(index))
