@@ -1,26 +1,31 @@
 """Operators on the boxes of object detection."""
 
 import math
+from collections.abc import Sequence
 from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
 from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.arithmetic import integer_range
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels import views
 from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index, unflatten
 from castiron.compiler.kernels.procedure import Output, Phase, Procedure
 from castiron.compiler.kernels.tensor import Pointwise, Tensor
+from castiron.compiler.ops.ranking import Ranking, entry_lists, sort_key
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.sampling import as_float, clamped, to_index
-from castiron.compiler.ops.sorting import Heap, in_order, true_positions
+from castiron.compiler.ops.sorting import true_positions
 from castiron.compiler.ops.windows import per_axis
 from castiron.compiler.symbolic import ZERO, Expr
 from castiron.format.dtypes import DType
 
 _CHANNELS_LAST: Final = (0, 2, 3, 1)  # so that the lanes of a vector share one region
 _MOST_SAMPLES: Final = 4096  # along a bin's side; an absurd region would otherwise never finish
+_RIVALS: Final = 64  # boxes that a candidate is compared with before it may be given up
+_MORE_CANDIDATES: Final = 4  # times as many are ranked whenever those so far have not filled the room
 
 
 def _feature_map(node: Node, x: Tensor, regions: Tensor, columns: int) -> Tensor:
@@ -107,20 +112,28 @@ def max_roi_pool(node: Node, x: Tensor, regions: Tensor) -> Tensor:
     return Pointwise(x.dtype, (regions.shape[0], x.shape[1], *bins), element, _CHANNELS_LAST)
 
 
-def _overlap(b: KernelBuilder, boxes: Tensor, is_centred: bool, first: Index, second: Index) -> Value:
-    """The intersection of two boxes over their union."""
-
-    def extent(box: Index, axis: int) -> tuple[Value, Value]:
-        p, q = boxes.load(b, (*box, axis)), boxes.load(b, (*box, axis + 2))
-        return (p - q * 0.5, p + q * 0.5) if is_centred else (b.minimum(p, q), b.maximum(p, q))
-
-    sides = []
+def _measured(b: KernelBuilder, boxes: Tensor, box: Index, *, is_centred: bool) -> list[Value]:
+    """A box's low and high end along each axis, and its area."""
+    ends: list[Value] = []
     for axis in (0, 1):
-        (low, high), (other_low, other_high) = extent(first, axis), extent(second, axis)
-        shared = b.maximum(b.minimum(high, other_high) - b.maximum(low, other_low), 0)
-        sides.append((high - low, other_high - other_low, shared))
-    area, other_area, intersection = (height * width for height, width in zip(sides[0], sides[1], strict=True))
-    return intersection / (area + other_area - intersection)
+        p, q = boxes.load(b, (*box, axis)), boxes.load(b, (*box, axis + 2))
+        ends += (p - q * 0.5, p + q * 0.5) if is_centred else (b.minimum(p, q), b.maximum(p, q))
+    return [*ends, (ends[1] - ends[0]) * (ends[3] - ends[2])]
+
+
+def _greater(a: Value, other: Value) -> Value:
+    """One instruction, since it gives `other` where either is NaN."""
+    return a.builder.select(a > other, a, other)
+
+
+def _overlap(first: Sequence[Value], second: Sequence[Value]) -> Value:
+    """The intersection of two measured boxes over their union. A NaN in either shows through its area."""
+    b, sides = first[0].builder, []
+    for low, high in ((0, 1), (2, 3)):
+        shared = b.select(first[high] < second[high], first[high], second[high]) - _greater(first[low], second[low])
+        sides.append(_greater(shared, b.constant(0, shared.dtype)))
+    intersection = sides[0] * sides[1]
+    return intersection / (first[4] + second[4] - intersection)
 
 
 @lowering("NonMaxSuppression")
@@ -142,34 +155,51 @@ def non_max_suppression(
     node.require_shape(boxes, (batch, length, 4), "boxes")
     room = ZERO if most is None else symbolic.clamp(node.integer(most), 0, length)
     is_centred = bool(node.attribute("center_point_box", 0))
-    order, counts = Output(DType.int64, scores.shape), Output(DType.int64, (batch, classes))
+    rows, dtype = (batch, classes), formats.compute_type(boxes.dtype)
+    order, counts = Output(DType.int64, (*rows, room)), Output(DType.int64, rows)
+    rivals, lists = Output(dtype, (*rows, 5, room)), entry_lists(rows, length, dtype)
+    excluded = integer_range(lists[0].dtype)[1]  # no float has this key
+
+    def score_key(b: KernelBuilder, index: Index) -> Value:
+        score = scores.load(b, index)
+        key = sort_key(score, descending=True)
+        return key if score_limit is None else b.select(score > score_limit.load(b, ()), key, excluded)
+
+    def is_covered(b: KernelBuilder, row: Index, box: Sequence[Value], kept: Expr) -> Value:
+        limit = b.constant(0, dtype) if overlap_limit is None else overlap_limit.load(b, ())
+        block, worst = b.variable(b.integer(0)), b.variable(b.constant(-math.inf, dtype), b.width)
+
+        def compare(i: Expr) -> None:
+            overlap = _overlap(box, [rivals.load(b, (*row, part, i)) for part in range(5)])
+            worst.set(_greater(b.where_running(overlap, -math.inf), worst.get()))
+
+        with b.repeat_while(lambda: (block.get() * _RIVALS < b.integer(kept)) & ~b.any(worst.get() > limit)):
+            b.for_each(kept, compare, b.index(block.get(), below=kept) * _RIVALS, _RIVALS)
+            block.set(block.get() + 1)
+        return b.any(worst.get() > limit)
 
     def suppress(b: KernelBuilder, row: Index) -> None:
-        heap = Heap(b, order, row, lambda i, j: in_order(b, scores.load(b, (*row, j)), scores.load(b, (*row, i)), i, j))
-        found, kept = b.variable(b.integer(0)), b.variable(b.integer(0))
-        with b.loop(length) as i:
-            passes = symbolic.ONE if score_limit is None else scores.load(b, (*row, i)) > score_limit.load(b, ())
-            with b.when(passes):
-                heap.put(b.index(found.get()), i)
-                found.set(found.get() + 1)
-        candidates = b.index(found.get(), below=length + 1)
-        heap.build(candidates)
-        heap.sort(candidates)
-        limit = 0 if overlap_limit is None else overlap_limit.load(b, ())
-        # The boxes that are kept move to the front of the row.
-        with b.loop(candidates) as i, b.when(kept.get() < b.integer(room)):
-            box, rival, is_covered = heap.get(i), b.variable(b.integer(0)), b.variable(b.constant(0, DType.bool))
-            with b.repeat_while(lambda: (rival.get() < kept.get()) & ~is_covered.get()):
-                is_covered.set(
-                    _overlap(b, boxes, is_centred, (row[0], box), (row[0], heap.get(b.index(rival.get())))) > limit
-                )
-                rival.set(rival.get() + 1)
-            with b.when(~is_covered.get()):
-                heap.put(b.index(kept.get()), box)
-                kept.set(kept.get() + 1)
+        """The room is usually full long before the last candidate, so only the best are ranked at first."""
+        ranking, kept, tried = Ranking(b, lists, row), b.variable(b.integer(0)), b.variable(b.integer(0))
+        wanted, has_more = b.variable(b.integer(symbolic.ceildiv(room, 2))), b.variable(b.constant(1, DType.bool))
+        with b.repeat_while(lambda: has_more.get() & (kept.get() < b.integer(room))):
+            wanted.set(b.minimum(wanted.get() * _MORE_CANDIDATES, b.integer(length)))
+            asked = b.index(wanted.get(), below=length + 1)
+            found = b.integer(ranking.select(length, asked, lambda i: score_key(b, (*row, i)), excluded - 1))
+            has_more.set(found.eq(wanted.get()) & (found < b.integer(length)))
+            with b.repeat_while(lambda: (tried.get() < found) & (kept.get() < b.integer(room))):
+                candidate = ranking.position(ranking.side(), b.index(tried.get(), below=length))
+                box = _measured(b, boxes, (row[0], b.index(candidate, below=length)), is_centred=is_centred)
+                place = b.index(kept.get(), below=room)
+                with b.when(~is_covered(b, row, box, place)):
+                    order.store(b, (*row, place), candidate)
+                    for part, value in enumerate(box):
+                        rivals.store(b, (*row, part, place), value)
+                    kept.set(kept.get() + 1)
+                tried.set(tried.get() + 1)
         counts.store(b, row, kept.get())
 
-    Procedure([order, counts], Phase((batch, classes), suppress))
+    Procedure([order, counts, rivals, *lists], Phase(rows, suppress))
     is_kept = Pointwise(DType.bool, (batch, classes, room), lambda b, i: b.integer(i[2]) < counts.load(b, i[:2]))
     positions = true_positions(node, is_kept)
 

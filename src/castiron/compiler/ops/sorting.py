@@ -1,8 +1,5 @@
 """Operators that sort or filter, and so have results whose size may depend on the data."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import numpy as np
 
 from castiron.compiler import symbolic
@@ -13,87 +10,34 @@ from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index, unflatten
 from castiron.compiler.kernels.procedure import Output, Phase, Procedure
 from castiron.compiler.kernels.tensor import Constant, Pointwise, Tensor
+from castiron.compiler.ops.ranking import Ranking, capacity_for, entry_lists, sort_key
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.scans import Lines
 from castiron.compiler.symbolic import ZERO, Expr, Size
 from castiron.format.dtypes import DType
 
 
-@dataclass(frozen=True)
-class Heap:
-    """Indices in one row of `items`. As a heap, it has on top the one that all the others precede."""
+def _sorted_slices(slices: Tensor) -> Tensor:
+    """The positions along the middle axis of [outer, length, inner], in the lexicographic order of their slices."""
+    outer, length, inner = slices.shape
+    order, lists = Output(DType.int64, [length]), entry_lists((), length, slices.dtype)
 
-    b: KernelBuilder
-    items: Output
-    row: Index
-    precedes: Callable[[Expr, Expr], Value]
+    def sort(b: KernelBuilder, index: Index) -> None:
+        ranking = Ranking(b, lists, ())
+        b.for_each(length, lambda i: ranking.put(ZERO, i, b.constant(0, lists[0].dtype), b.integer(i)))
+        # Each sort is stable, so the last one, which is by the first element, has the most say.
+        with b.loops((outer, inner)) as (row, column):
+            side = ranking.side()
+            with b.loop(length) as i:
+                position = ranking.position(side, i)
+                value = slices.load(b, (outer - 1 - row, b.index(position, below=length), inner - 1 - column))
+                ranking.put(side, i, sort_key(value), position)
+            ranking.sort(length)
+        side = ranking.side()
+        b.for_each(length, lambda i: order.store(b, [i], ranking.position(side, i)))
 
-    def get(self, place: Size) -> Expr:
-        return self.b.index(self.items.load(self.b, (*self.row, place)))
-
-    def put(self, place: Size, item: Size) -> None:
-        self.items.store(self.b, (*self.row, place), self.b.integer(item))
-
-    def sink(self, item: Expr, start: Expr, count: Expr) -> None:
-        """Puts `item` in place of the one at `start`, and moves it down as far as it belongs."""
-        b = self.b
-        place, end = b.variable(b.integer(start)), b.variable(b.integer(count))
-        with b.repeat_while(lambda: place.get() * 2 + 1 < end.get()):
-            parent = b.index(place.get())
-            left, right = 2 * parent + 1, symbolic.minimum(2 * parent + 2, count - 1)
-            later = b.index(b.select(self.precedes(self.get(left), self.get(right)), b.integer(right), b.integer(left)))
-            child = self.get(later)
-            with b.when(self.precedes(item, child)):
-                self.put(parent, child)
-                place.set(b.integer(later))
-            with b.otherwise():
-                end.set(0)
-        self.put(b.index(place.get()), item)
-
-    def build(self, count: Expr) -> None:
-        with self.b.loop(count // 2) as i:
-            place = count // 2 - 1 - i
-            self.sink(self.get(place), place, count)
-
-    def sort(self, count: Expr) -> None:
-        """Turns a heap into a sorted row."""
-        with self.b.loop(symbolic.maximum(count - 1, 0)) as i:
-            last = count - 1 - i
-            item = self.get(last)
-            self.put(last, self.get(0))
-            self.sink(item, ZERO, last)
-
-
-def _leading(
-    rows: Index, length: Expr, count: Expr, precedes: Callable[[KernelBuilder, Index, Expr, Expr], Value]
-) -> Tensor:
-    """For each row, the `count` indices below `length` that come first, in order."""
-    order = Output(DType.int64, (*rows, count))
-
-    def select(b: KernelBuilder, row: Index) -> None:
-        heap = Heap(b, order, row, lambda i, j: precedes(b, row, i, j))
-        with b.when(symbolic.at_least(count, 1)):
-            with b.loop(count) as i:
-                heap.put(i, i)
-            heap.build(count)
-            with b.loop(length, count) as i, b.when(heap.precedes(i, heap.get(0))):
-                heap.sink(i, ZERO, count)
-            heap.sort(count)
-
-    Procedure([order], Phase(rows, select))
+    Procedure([order, *lists], Phase([1], sort))
     return order
-
-
-def is_below(a: Value, b: Value) -> Value:
-    """As in numpy's sort, NaN is above everything else."""
-    if a.dtype is DType.bool:
-        return ~a & b
-    return (a < b) | (b.ne(b) & a.eq(a)) if a.dtype.kind == "f" else a < b
-
-
-def in_order(b: KernelBuilder, first: Value, second: Value, i: Expr, j: Expr) -> Value:
-    """Whether `first` is below `second`, or level with it while i is below j."""
-    return is_below(first, second) | (~is_below(second, first) & b.condition(symbolic.less(i, j)))
 
 
 def _at(b: KernelBuilder, table: Tensor, *index: Size) -> Expr:
@@ -112,10 +56,12 @@ def true_positions(node: Node, mask: Tensor) -> Tensor:
     positions = Output(DType.int64, [count])
 
     def collect(b: KernelBuilder, index: Index) -> None:
-        found = b.variable(b.integer(0))
-        with b.loop(mask.size) as i, b.when(flags.load(b, [i])):
-            positions.store(b, [b.index(found.get())], b.integer(i))
-            found.set(found.get() + 1)
+        found, position = b.variable(b.integer(0)), b.variable(b.integer(0))
+        # A position that does not count is overwritten, which saves a branch that nothing could predict.
+        with b.repeat_while(lambda: found.get() < b.integer(count)):
+            positions.store(b, [b.index(found.get())], position.get())
+            found.set(found.get() + b.convert(flags.load(b, [b.index(position.get())]), DType.int64))
+            position.set(position.get() + 1)
 
     Procedure([positions], Phase([1], collect))
     return positions
@@ -129,12 +75,19 @@ def top_k(node: Node, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
     count = node.size(node.attribute("k") if k is None else node.integer(k), "k")
     node.require(symbolic.at_least(length, count), "k is {}, but the axis has only {} elements", count, length)
     keys, largest = views.transpose(views.reshape(x, lines.sizes), [0, 2, 1]), node.attribute("largest", 1)
+    if inner.constant not in (None, 1):
+        keys = views.copy(keys)  # a transposition costs less than gathering each block
+    order = Output(DType.int64, (outer, inner, count))
+    lists = entry_lists((outer, inner), capacity_for(count, length), x.dtype)
 
-    def precedes(b: KernelBuilder, row: Index, i: Expr, j: Expr) -> Value:
-        first, second = keys.load(b, (*row, i)), keys.load(b, (*row, j))
-        return in_order(b, second, first, i, j) if largest else in_order(b, first, second, i, j)
+    def select(b: KernelBuilder, row: Index) -> None:
+        ranking = Ranking(b, lists, row)
+        ranking.select(length, count, lambda i: sort_key(keys.load(b, (*row, i)), descending=bool(largest)))
+        side = ranking.side()
+        with b.loop(count) as i:
+            order.store(b, (*row, i), ranking.position(side, i))
 
-    order = _leading((outer, inner), length, count, precedes)
+    Procedure([order, *lists], Phase((outer, inner), select))
     values = Pointwise(x.dtype, order.shape, lambda b, index: keys.load(b, (*index[:2], _at(b, order, *index))))
     return [views.reshape(views.transpose(each, [0, 2, 1]), lines.resized(count)) for each in (values, order)]
 
@@ -174,37 +127,20 @@ def compress(node: Node, x: Tensor, condition: Tensor) -> Tensor:
     return _taken(x, axis, true_positions(node, usable))
 
 
-def _first_difference(b: KernelBuilder, slices: Tensor, i: Expr, j: Expr) -> tuple[Value, Value]:
-    """(whether slice i is below slice j, whether it is above) in lexicographic order, for [outer, length, inner]."""
-    outer, _, inner = slices.shape
-    place = b.variable(b.integer(0))
-    below, above = b.variable(b.constant(0, DType.bool)), b.variable(b.constant(0, DType.bool))
-    with b.repeat_while(lambda: (place.get() < b.integer(outer * inner)) & ~(below.get() | above.get())):
-        row, column = unflatten(b.index(place.get(), below=outer * inner), (outer, inner))
-        first, second = slices.load(b, (row, i, column)), slices.load(b, (row, j, column))
-        below.set(is_below(first, second))
-        above.set(is_below(second, first))
-        place.set(place.get() + 1)
-    return below.get(), above.get()
-
-
 @lowering("Unique")
 def unique(node: Node, x: Tensor) -> list[Tensor]:
     """All NaNs count as one value."""
     x, axis = _flat_unless_axis(node, x)
     slices, length = views.reshape(x, Lines.along(node, x.shape, axis).sizes), x.shape[axis]
-
-    def precedes(b: KernelBuilder, row: Index, i: Expr, j: Expr) -> Value:
-        below, above = _first_difference(b, slices, i, j)
-        return below | (~above & b.condition(symbolic.less(i, j)))
-
-    order = _leading((), length, length, precedes)
+    order = _sorted_slices(slices)
 
     def starts_run(b: KernelBuilder, index: Index) -> Value:
-        previous = _at(b, order, symbolic.maximum(index[0] - 1, 0))
-        return _first_difference(b, slices, previous, _at(b, order, *index))[0] | b.condition(
-            symbolic.equal(index[0], 0)
-        )
+        pair = _at(b, order, symbolic.maximum(index[0] - 1, 0)), _at(b, order, *index)
+        differs = b.variable(b.condition(symbolic.equal(index[0], 0)))
+        with b.loops(slices.shape[::2]) as (row, column):
+            previous, this = (sort_key(slices.load(b, (row, i, column))) for i in pair)
+            differs.set(differs.get() | previous.ne(this))
+        return differs.get()
 
     starts = true_positions(node, Pointwise(DType.bool, [length], starts_run))
 
@@ -219,7 +155,7 @@ def unique(node: Node, x: Tensor) -> list[Tensor]:
     counts: Tensor = Pointwise(DType.int64, [runs], run_length)
     firsts = _taken(order, 0, starts)
     if not node.attribute("sorted", 1):
-        appearance = _leading((), runs, runs, lambda b, row, i, j: firsts.load(b, [i]) < firsts.load(b, [j]))
+        appearance = _sorted_slices(views.reshape(firsts, (1, runs, 1)))
         starts, counts = _taken(starts, 0, appearance), _taken(counts, 0, appearance)
     inverse, indices = Output(DType.int64, [length]), _taken(order, 0, starts)
 

@@ -1,0 +1,11 @@
+"""The lowerings that have several methods, at sizes that reach each of them."""
+
+from tests.compiler.ops.test_ranking import check_suppression, check_top_k
+
+
+def test_top_k():
+    check_top_k("float32", 1, "vulkan", (0, 17, 33, 300), device="vulkan")
+
+
+def test_suppression():
+    check_suppression("vulkan", (9, 100), device="vulkan")
