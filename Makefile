@@ -15,7 +15,7 @@ FROM_WHEELS := $(CASTIRON_MODELS)/silero_sequence.onnx
 RANDOM_WEIGHTS := $(CASTIRON_MODELS)/mobilenet_torchscript.onnx
 BENCHMARKED := $(filter-out %/kokoro.onnx,$(DOWNLOADED)) $(EXPORTED) $(FROM_WHEELS)
 
-.PHONY: demo test test-minilm test-wheel test-full lint bench bench-vulkan bench-compiling models
+.PHONY: demo test test-minilm test-wheel test-full lint bench bench-operators bench-vulkan bench-compiling models
 .DELETE_ON_ERROR:
 
 # MODEL=path.onnx runs that model on made-up inputs. DIMS="batch=2,length=16" sizes them.
@@ -52,6 +52,10 @@ lint: .venv/lint/ready
 # ARGS="--help" lists the options.
 bench: .venv/bench/ready $(BENCHMARKED) $(if $(filter architectures quantized all,$(ARGS)),$(ARCHITECTURES))
 	.venv/bench/bin/python -m benchmarks $(ARGS)
+
+# ARGS="'Pool|TopK'" picks cases by name.
+bench-operators: .venv/bench/ready
+	.venv/bench/bin/python -m benchmarks.operators $(ARGS)
 
 bench-vulkan: .venv/bench-vulkan/ready $(BENCHMARKED)
 	.venv/bench-vulkan/bin/python -m benchmarks.vulkan $(ARGS)
