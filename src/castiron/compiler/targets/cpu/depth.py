@@ -4,7 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from castiron.compiler import symbolic
+from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.contraction import Contraction
+from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index, any_index, flatten, unflatten
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.kernels.trace import Trace
@@ -25,6 +27,16 @@ class InPlace:
     def row_offset(self, index: Index) -> Expr:
         pairs = zip(self.variables, index, strict=True)
         return self.origin.substitute({i.atom: value for i, value in pairs if isinstance(i.atom, Symbol)})
+
+    def copy_row(self, b: KernelBuilder, index: Index, copy: Value) -> None:
+        """Lays its runs end to end. They have a fixed length, and each one's last vector overlaps the one before."""
+        sizes, run = [size for size, _ in self.axes[:-1]], int(self.axes[-1][0])
+        lanes = min(1 << run.bit_length() - 1, 32 // copy.dtype.itemsize)
+        row = b.offset(b.pointer(self.tensor), symbolic.without_remainders(self.row_offset(index)))
+        with b.loops(sizes) as outer, b.loop(ceildiv(run, lanes)) as vector:
+            start = symbolic.total(i * stride for i, (_, stride) in zip(outer, self.axes, strict=False))
+            first = minimum(vector * lanes, run - lanes)
+            b.store_vector(copy, flatten(outer, sizes) * run + first, b.load_vector(row, start + first, lanes))
 
 
 def in_place(product: Contraction, stored: Collection[Tensor], dtype: DType, multiple: int) -> InPlace | None:

@@ -211,7 +211,12 @@ class GemmKernel(Gemm):
         if self.in_place:
             return b.offset(b.pointer(self.in_place.tensor), block.offset)
         copy = b.scratch(self.micro.left, ROW_BLOCK * self._copied_row)
-        self.copy_left(copy, self._copied_row, rows.first, rows.count, block.start, self.depth.piece)
+        source = in_place(self.product, b.stored, self.micro.left, 1) if self.depth.blocks == 1 else None
+        if source and source.axes[-1][0].constant:
+            with b.loop(rows.first + rows.count, rows.first, below=self.rows) as row:
+                source.copy_row(b, self.row(row), b.offset(copy, (row - rows.first) * self._copied_row))
+        else:
+            self.copy_left(copy, self._copied_row, rows.first, rows.count, block.start, self.depth.piece)
         return copy
 
     def _weights_at(self, column_tile: Expr, start: Expr) -> Right:

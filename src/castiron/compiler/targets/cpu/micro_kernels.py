@@ -12,6 +12,11 @@ from castiron.format.dtypes import DType
 from castiron.format.levels import Level
 
 _PAIR_PRODUCTS: Final = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
+_BYTE_PAIR_PRODUCTS: Final = {
+    4: "llvm.x86.ssse3.pmadd.ub.sw.128",
+    8: "llvm.x86.avx2.pmadd.ub.sw",
+    16: "llvm.x86.avx512.pmaddubs.w.512",
+}
 
 
 @dataclass(frozen=True)
@@ -81,8 +86,9 @@ def _bytes_by_vnni(b: Builder, level: Level, sums: Value, left: Value, right: Va
 def _bytes_by_halves(b: Builder, level: Level, sums: Value, left: Value, right: Value) -> Value:
     """The shorter way, through vpmaddubsw, saturates."""
     left, right = b.bitcast(left, DType.uint16), b.bitcast(right, DType.int16)
-    even = _pair_products(b, level, left & 0xFF, right << 8 >> 8)
-    return sums + even + _pair_products(b, level, left >> 8, right >> 8)
+    even = pair_products(b, level, left & 0xFF, right << 8 >> 8)
+    total = sums + even + pair_products(b, level, left >> 8, right >> 8)
+    return b.pure("settle", DType.int32, level.lanes, [total]) if _is_x86(level) else total
 
 
 @_by_register
@@ -94,17 +100,23 @@ def _halves_by_vnni(b: Builder, level: Level, sums: Value, left: Value, right: V
 @_by_register
 def _halves_by_pairs(b: Builder, level: Level, sums: Value, left: Value, right: Value) -> Value:
     """LLVM would regroup these sums, and then run out of registers."""
-    products = _pair_products(b, level, b.bitcast(left, DType.int16), b.bitcast(right, DType.int16))
+    products = pair_products(b, level, b.bitcast(left, DType.int16), b.bitcast(right, DType.int16))
     return b.pure("settle", DType.int32, level.lanes, [sums + products])
 
 
-def _pair_products(b: Builder, level: Level, left: Value, right: Value) -> Value:
+def pair_products(b: Builder, level: Level, left: Value, right: Value) -> Value:
     """Of 16-bit lanes, summed two by two."""
     if level.architecture == "x86_64":
         return b.pure("intrinsic", DType.int32, level.lanes, [left, right], _PAIR_PRODUCTS[level.lanes])
     # A byte times a signed byte fits 16 bits.
     products = b.bitcast(left, DType.int16) * right
     return b.pure("intrinsic", DType.int32, 4, [products], "llvm.aarch64.neon.saddlp.v4i32.v8i16")
+
+
+def byte_pair_products(b: Builder, level: Level, left: Value, right: Value) -> Value:
+    """Of unsigned and signed bytes, summed two by two in 16 bits, which saturate. Only x86 has this."""
+    operands = [b.bitcast(left, DType.uint8), b.bitcast(right, DType.int8)]
+    return b.pure("intrinsic", DType.int16, 2 * level.lanes, operands, _BYTE_PAIR_PRODUCTS[level.lanes])
 
 
 def _is_x86(level: Level) -> bool:

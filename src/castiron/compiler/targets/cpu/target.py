@@ -17,7 +17,15 @@ from castiron.compiler.schedule.kernel_cache import StageKey
 from castiron.compiler.schedule.schedule import Run, Stage
 from castiron.compiler.symbolic import Expr
 from castiron.compiler.targets import weights
-from castiron.compiler.targets.cpu import loops, neighbours, scaled_gemm, scaled_weights, scaled_winograd, winograd
+from castiron.compiler.targets.cpu import (
+    byte_gemm,
+    loops,
+    neighbours,
+    scaled_gemm,
+    scaled_weights,
+    scaled_winograd,
+    winograd,
+)
 from castiron.compiler.targets.cpu.amx import AmxKernel
 from castiron.compiler.targets.cpu.attention import AttentionKernel
 from castiron.compiler.targets.cpu.gemm import GemmKernel
@@ -120,6 +128,8 @@ class CpuTarget(Target):
             ]
         if isinstance(packed, scaled_weights.ScaledWeights):
             return [self._dispatch(job, "scaled_product", lambda b: ScaledGemmKernel(b, unit, packed).build())]
+        if product.dtype is DType.int32 and byte_gemm.suits(self.level):
+            return [self._dispatch(job, "product", lambda b: byte_gemm.ByteGemmKernel(b, unit, packed).build())]
         if self.level.has_tiles:
             return [self._dispatch(job, "product", lambda b: AmxKernel(b, unit, packed, self.precision).build())]
         return [self._dispatch(job, "product", lambda b: GemmKernel(b, unit, packed).build())]
