@@ -1,6 +1,7 @@
 """The lowerings that have several methods, at sizes that reach each of them."""
 
 from tests.compiler.ops.test_ranking import check_suppression, check_top_k
+from tests.compiler.ops.test_separable_pools import WINDOWS, check_pools
 
 
 def test_top_k():
@@ -9,3 +10,7 @@ def test_top_k():
 
 def test_suppression():
     check_suppression("vulkan", (9, 100), device="vulkan")
+
+
+def test_pools():
+    check_pools(WINDOWS["grouped"], [0, 1, 2, 3], "vulkan", device="vulkan")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Final
 
 from castiron.compiler import symbolic
@@ -14,11 +15,13 @@ from castiron.compiler.kernels import reductions, views
 from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index, Shape, flatten, unflatten
 from castiron.compiler.kernels.tensor import Combiner, Pointwise, Reduction, Tensor
+from castiron.compiler.ops import separable
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import INT64_MAX, ZERO, Expr, Size, expr
 from castiron.format.dtypes import DType
 
 _LARGEST_STEP: Final = 2**31 - 1  # so that a product of two stays within 64 bits
+_FEW_CHANNELS: Final = 8  # fewer would leave a vector's lanes idle if they came last
 
 
 @dataclass(frozen=True)
@@ -119,11 +122,32 @@ def _pooled(
     return Reduction(dtype, (*x.shape[:2], *window.output), window.kernel, combiner, padded)
 
 
+def _combined(node: Node, x: Tensor, window: Window, combiner: Combiner, padding: float) -> Tensor:
+    """The sums or the maxima of x's windows."""
+    sides = [
+        separable.Side(
+            axis=axis + 2,
+            taps=int(window.kernel[axis]),
+            stride=window.strides[axis],
+            dilation=window.dilations[axis],
+            before=window.before[axis],
+            count=window.output[axis],
+            is_padded=bool(node.attribute("ceil_mode", 0)) or window.before[axis] + window.after[axis] != 0,
+        )
+        for axis in range(x.rank - 2)
+    ]
+    if x.order[-1] == 1 and 1 < x.shape[1].high < _FEW_CHANNELS:
+        x = views.copy(x)
+    if separable.pays(x, sides):
+        return separable.pooled(x, sides, combiner, padding)
+    return _pooled(node, x, window, combiner, lambda b, index, source: x.load(b, source), padding, x.dtype)
+
+
 @lowering("MaxPool")
 def max_pool(node: Node, x: Tensor) -> list[Tensor]:
     window = _pool_window(node, x)
     lowest = -math.inf if x.dtype.kind == "f" else integer_range(formats.compute_type(x.dtype))[0]
-    peak = _pooled(node, x, window, "max", lambda b, index, source: x.load(b, source), lowest, x.dtype)
+    peak = _combined(node, x, window, "max", lowest)
     if not node.wants(1):
         return [views.converted(peak, x.dtype)]
 
@@ -143,7 +167,7 @@ def max_pool(node: Node, x: Tensor) -> list[Tensor]:
 
 def window_sums(node: Node, x: Tensor) -> tuple[Tensor, Window]:
     window = _pool_window(node, x)
-    return _pooled(node, x, window, "sum", lambda b, index, source: x.load(b, source), 0, x.dtype), window
+    return _combined(node, x, window, "sum", 0), window
 
 
 @lowering("AveragePool")
@@ -158,19 +182,28 @@ def average_pool(node: Node, x: Tensor) -> Tensor:
         fits = symbolic.all_of(map(symbolic.less, ends, map(Expr.__add__, x.shape[2:], window.after)))
         node.require(fits, "a dilated window reaches past the padding, so its divisor is ambiguous: turn ceil_mode off")
 
-    def counted(axis: int, start: Expr) -> Expr:
-        def below(limit: Expr) -> Expr:
-            return symbolic.clamp(symbolic.ceildiv(limit - start, window.dilations[axis]), 0, window.kernel[axis])
-
+    def counts_along(axis: int) -> Tensor:
+        """A table, since vectors of 64-bit indices would take longer than the sums do."""
         size, before, after = x.shape[axis + 2], window.before[axis], window.after[axis]
         if not may_overhang and (counts_padding or before == after == 0):
-            return window.kernel[axis]
-        return below(size + after) if counts_padding else below(size) - below(ZERO)
+            return views.filled(total.dtype, [window.output[axis]], int(window.kernel[axis]))
+
+        def count(b: KernelBuilder, index: Index) -> Value:
+            def below(limit: Expr) -> Expr:
+                distance = limit - index[0] * window.strides[axis] + before
+                return symbolic.clamp(symbolic.ceildiv(distance, window.dilations[axis]), 0, window.kernel[axis])
+
+            return b.convert(
+                b.integer(below(size + after) if counts_padding else below(size) - below(ZERO)), total.dtype
+            )
+
+        return Pointwise(total.dtype, [window.output[axis]], count, order=[0])
+
+    counts = [counts_along(axis) for axis in range(x.rank - 2)]
 
     def element(b: KernelBuilder, index: Index) -> Value:
-        starts = window.source(index[2:], [0] * (x.rank - 2))
-        count = symbolic.product(counted(axis, start) for axis, start in enumerate(starts))
-        return total.load(b, index) / b.convert(b.integer(count), total.dtype)
+        factors = (each.load(b, [i]) for each, i in zip(counts, index[2:], strict=True))
+        return total.load(b, index) / reduce(Value.__mul__, factors)
 
     return Pointwise(x.dtype, total.shape, element)
 
@@ -190,10 +223,7 @@ def lp_pool(node: Node, x: Tensor) -> Tensor:
     if p <= 0:
         node.fail(f"p is {p}", "use a positive exponent")
     powers = node.pointwise(lambda value: _power(abs(value), p), x, dtype=formats.compute_type(x.dtype))
-    if node.op == "LpPool":
-        total = _pooled(node, x, _pool_window(node, x), "sum", lambda b, _, source: powers.load(b, source), 0, x.dtype)
-    else:
-        total = reductions.reduce(powers, range(2, x.rank), "sum")
+    total = window_sums(node, powers)[0] if node.op == "LpPool" else reductions.reduce(powers, range(2, x.rank), "sum")
     return node.pointwise(lambda value: _power(value, 1 / p), total, dtype=x.dtype)
 
 
