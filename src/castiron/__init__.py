@@ -47,12 +47,21 @@ _HOMES = {
 }
 
 
+def _import(home: str) -> object:
+    if not home.startswith("compiler"):
+        return _importlib.import_module(f"castiron.{home}")
+    from castiron.compiler.collector import collector_paused
+
+    with collector_paused():
+        return _importlib.import_module(f"castiron.{home}")
+
+
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'castiron' has no attribute {name!r}")
     try:
         with _default_float_mode():  # modules compute constants as they are imported
-            home = _importlib.import_module(f"castiron.{_HOMES[name]}")
+            home = _import(_HOMES[name])
     except ModuleNotFoundError as error:
         if not _HOMES[name].startswith("compiler") or (error.name or "").startswith("castiron"):
             raise

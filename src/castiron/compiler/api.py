@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Final, Literal
 
+from castiron.compiler.collector import collector_paused
 from castiron.compiler.driver import Settings, compile_models
 from castiron.compiler.frontend.output_slices import slice_outputs
 from castiron.compiler.frontend.read import DATA_FILES, NAMED_DATA_FILES, Source, read_model
@@ -24,6 +25,7 @@ from castiron.runtime.cpu.features import missing_features
 _PRECISIONS: Final = ("highest", "high", "medium")
 
 
+@collector_paused()
 @default_float_mode()  # constants are folded, and weights are packed, with this thread's arithmetic
 def compile(
     source: Source | Mapping[str, Source],

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Final
 
 import onnx_ir as ir
@@ -16,12 +17,15 @@ from castiron.compiler.kernel_ir.ir import Function, routines
 from castiron.compiler.ops.registry import Lowering
 from castiron.compiler.schedule import text, verifier
 from castiron.compiler.schedule.commands import THREADS, Blobs
+from castiron.compiler.schedule.kernel_cache import StageKey
 from castiron.compiler.schedule.narrowing import narrow
 from castiron.compiler.schedule.runs import cut_runs, find_arguments, insert_launches
-from castiron.compiler.schedule.schedule import Schedule
+from castiron.compiler.schedule.schedule import Run, Schedule
 from castiron.compiler.schedule.stages import fuse_epilogues, group_rows
 from castiron.compiler.schedule.storage import choose_storage
-from castiron.compiler.targets.interface import Dump, Target, compile_variant
+from castiron.compiler.symbolic import Symbol
+from castiron.compiler.targets.interface import Dump, SizeFunctions, Target, compile_variant
+from castiron.compiler.targets.workers import Workers
 
 PASSES: Final = (narrow, choose_storage, fuse_epilogues, cut_runs, group_rows, find_arguments)
 
@@ -61,33 +65,41 @@ def compile_models(
         for function in (kernel, *routines([kernel]).values()) if settings.verify else ():
             kernel_verifier.verify(function)
 
-    blobs, compiled = Blobs(), []
-    for target in [variant for each in settings.targets for variant in each.variants(runs)]:
-        report(f"generating code for {target.name}")
-        compiled.append(compile_variant(target, runs, blobs, dump, check))
-    # One bytecode call serves every variant, so it passes the sizes that any of them needs.
+    blobs, compiled, key_of = Blobs(), [], cache(lambda stage, run: StageKey(stage, run.stored))
+    with Workers() as workers:
+        for target in [variant for each in settings.targets for variant in each.variants(runs)]:
+            report(f"generating code for {target.name}")
+            compiled.append(compile_variant(target, runs, key_of, blobs, workers, dump, check))
+        integers, size_functions = _sizes(runs, [sizes for _, sizes in compiled])
+        for schedule in schedules:
+            insert_launches(schedule, integers.__getitem__, blobs.plain)
+
+        report("packing the weights")
+        module = assemble(
+            [export for export, _ in lowered],
+            (wait() for wait, _ in compiled),
+            size_functions,
+            list(blobs.ordinals),
+            state=settings.state,
+            optimize=settings.optimize,
+            strip=settings.strip,
+            buffer_size=min(target.largest_buffer for target in settings.targets),
+        )
+    dump("bytecode.txt", module.as_text)
+    return module
+
+
+def _sizes(
+    runs: Sequence[Run], variants: Sequence[Sequence[SizeFunctions]]
+) -> tuple[dict[Run, list[Symbol]], list[SizeFunction]]:
+    """One bytecode call serves every variant, so it passes the sizes that any of them needs."""
     integers, size_functions = {}, []
     for position, run in enumerate(runs):
-        functions = {name: results for _, sizes in compiled for name, results in sizes[position].items()}
+        functions = {name: results for sizes in variants for name, results in sizes[position].items()}
         symbols = {each for results in functions.values() for size in results for each in size.symbols}
         integers[run] = sorted(symbols - {THREADS}, key=lambda each: each.key)
         size_functions += [SizeFunction(name, (THREADS, *integers[run]), sizes) for name, sizes in functions.items()]
-    for schedule in schedules:
-        insert_launches(schedule, integers.__getitem__, blobs.plain)
-
-    report("packing the weights")
-    module = assemble(
-        [export for export, _ in lowered],
-        [variant for variant, _ in compiled],
-        size_functions,
-        list(blobs.ordinals),
-        state=settings.state,
-        optimize=settings.optimize,
-        strip=settings.strip,
-        buffer_size=min(target.largest_buffer for target in settings.targets),
-    )
-    dump("bytecode.txt", module.as_text)
-    return module
+    return integers, size_functions
 
 
 def _lower(name: str, model: ir.Model, settings: Settings) -> tuple[Export, Schedule]:

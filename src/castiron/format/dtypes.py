@@ -39,6 +39,8 @@ class DType(enum.Enum):
     float6_e2m3fn = 27
     float6_e3m2fn = 28
 
+    __hash__ = object.__hash__  # Enum's is written in Python, and the compiler looks types up all the time
+
     @cached_property
     def bits(self) -> int:
         digits = self.name.partition("_")[0].lstrip("abfilnotu")

@@ -7,7 +7,7 @@ import pytest
 from castiron.compiler.kernel_ir.builder import Builder
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernel_ir.verifier import verify
-from castiron.compiler.targets.llvm.emit import emit_modules
+from castiron.compiler.targets.llvm.emit import entry_point, kernel_body, routine_module
 from castiron.compiler.targets.llvm.link import link
 from castiron.compiler.targets.llvm.objects import compile_object
 from castiron.format.dtypes import DType
@@ -70,10 +70,11 @@ def test_a_routine_s_fault_ends_its_caller():
     b = Builder()
     task, done = b.parameter("task"), b.parameter("done", DType.int64, is_pointer=True)
     b.check(task >= 0, negative)
-    b.call(routine.finish("routine"), task)
+    b.call(called := routine.finish("routine"), task)
     b.store(done, 0, task)
     kernel, level = b.finish("kernel"), LEVELS[RUNNABLE[0]]
-    image = link([compile_object(text, level) for text in emit_modules({"kernel": kernel})], level)
+    modules = routine_module(called), kernel_body(kernel) + entry_point("kernel", kernel)
+    image = link([compile_object(text, level) for text in modules], level)
     code = mmap.mmap(-1, len(image.data), prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
     code.write(image.data)
     address = ctypes.addressof(ctypes.c_char.from_buffer(code)) + image.symbols["kernel"]

@@ -1,7 +1,7 @@
 """Turns the plans of a model's exports into a module, through the public builder."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
@@ -25,7 +25,7 @@ _RETURN_NEW_MEMORY: Final = frozenset(BUILTIN_PREFIX + name for name in ("grow",
 
 def assemble(
     exports: Sequence[plan.Export],
-    variants: Sequence[Variant],
+    variants: Iterable[Variant],
     sizes: Sequence[plan.SizeFunction],
     blobs: Sequence[plan.Blob],
     *,
@@ -34,7 +34,7 @@ def assemble(
     strip: bool,
     buffer_size: int = INT64_MAX,
 ) -> Module:
-    """In `variants`, the ordinal of an operand in Space.CONSTANT indexes `blobs`.
+    """In `variants`, the ordinal of an operand in Space.CONSTANT indexes `blobs`. They are asked for last of all.
 
     No constant buffer has more than `buffer_size` bytes, unless one constant alone needs more.
     """
@@ -56,16 +56,22 @@ def assemble(
     variables = {
         name: builder.declare_global(name, initial.get(name)) for name in dict.fromkeys(p.name for p in inputs)
     }
-    internal = {each.name for each in sizes} | {each.function for v in variants for each in v.command_lists}
+    _refuse_clashes(exports, {each.name for each in sizes})
     for export in exports:
-        if export.name in internal:
-            raise CompileError(f"the compiler needs the name {export.name!r} for itself", fix="rename that export")
         _ExportEmitter(builder, export, constant, variables).emit(carried)
     for function in sizes:
         _emit_sizes(builder, function)
+    pooled = [constant(blob).value for blob in blobs]
     for variant in variants:
-        builder.add_variant(_with_pooled_constants(variant, lambda index: constant(blobs[index]).value))
+        _refuse_clashes(exports, {each.function for each in variant.command_lists})
+        builder.add_variant(_with_pooled_constants(variant, pooled.__getitem__))
     return builder.get(optimize=optimize, strip=strip, limits=BufferLimits(max_allocation=buffer_size))
+
+
+def _refuse_clashes(exports: Sequence[plan.Export], internal: set[str]) -> None:
+    for export in exports:
+        if export.name in internal:
+            raise CompileError(f"the compiler needs the name {export.name!r} for itself", fix="rename that export")
 
 
 def _emit_sizes(builder: ExecBuilder, function: plan.SizeFunction) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Final
 
@@ -61,7 +60,7 @@ class Arithmetic:
 
     def __init__(self) -> None:
         self.body: list[Instruction] = []
-        self._known: ChainMap[Hashable, Any] = ChainMap()  # what the enclosing blocks have already computed
+        self._known: dict[Hashable, Any] = {}  # what the enclosing blocks have already computed
 
     def emit(self, op: str, operands: Sequence[Value], result: Value | None = None, detail: Any = None) -> Instruction:
         instruction = Instruction(op, result, tuple(map(self.computed, operands)), detail)

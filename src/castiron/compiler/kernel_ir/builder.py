@@ -130,9 +130,10 @@ class Builder(Arithmetic):
 
     @contextmanager
     def _inside(self, body: list[Instruction]) -> Iterator[None]:
-        outer, self.body, self._known = self.body, body, self._known.new_child()
+        outer = self.body, self._known
+        self.body, self._known = body, self._known.copy()
         yield
-        self.body, self._known = outer, self._known.parents
+        self.body, self._known = outer
 
     def _uniform(self, value: Value) -> Value:
         value = self.computed(value)
@@ -147,8 +148,10 @@ class Builder(Arithmetic):
         if stop - start == 1:
             yield start
             return
-        counter = Value(self, INDEX)
-        loop = self.emit("for", [self._uniform(self.integer(start)), self._uniform(self.integer(stop))], counter)
+        counter, first, count = Value(self, INDEX), self._uniform(self.integer(start)), (stop - start).constant
+        # A fixed number of rounds stays visible, for unrolling.
+        last = self._uniform(self.integer(stop)) if count is None else self._raw("add", first, count)
+        loop = self.emit("for", [first, last], counter)
         loop.bodies, loop.detail = ([],), unroll or None
         with self._inside(loop.bodies[0]):
             low = 0 if below is not None else min(start.low, 0)

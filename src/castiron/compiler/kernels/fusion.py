@@ -120,7 +120,7 @@ class KernelBuilder(Builder):
         """Reads of these tensors give these values. With `through`, only those see them, and are computed afresh."""
         outer = self._given, self._inlined, self._known
         self._given, self._inlined = dict(values), through
-        self._known = self._known.new_child()
+        self._known = self._known.copy()
         yield
         self._given, self._inlined, self._known = outer
 

@@ -1,10 +1,10 @@
 """What a target supplies, and the way from runs to a variant, which all targets share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernel_ir.ir import Function
@@ -18,12 +18,18 @@ from castiron.compiler.schedule.kernel_cache import KernelCache, StageKey
 from castiron.compiler.schedule.schedule import Run, Stage
 from castiron.compiler.symbolic import INT64_MAX, Expr
 from castiron.compiler.targets.stage_builder import Job
+from castiron.compiler.targets.workers import Workers
 from castiron.format.native import Variant
 
 Dump: TypeAlias = Callable[[str, Callable[[], str | bytes]], None]
 """Takes a file's name, and a function that gives its content if it is wanted."""
 
 SizeFunctions: TypeAlias = dict[str, tuple[Expr, ...]]
+
+
+class Linking(NamedTuple):
+    entry: Callable[[Function], int]  # gives the ordinal of a kernel's entry point
+    variant: Callable[[], Variant]  # waits for the code, and gives the variant without its command lists
 
 
 class Target(ABC):
@@ -59,25 +65,33 @@ class Target(ABC):
     def pointwise(self, job: Job) -> list[Dispatch]: ...
 
     @abstractmethod
-    def link(self, dispatches: Sequence[Dispatch], dump: Dump) -> tuple[Variant, Callable[[Function], int]]:
-        """The variant without its command lists, and what gives the ordinal of a kernel's entry point."""
+    def link(self, dispatches: Iterable[Dispatch], workers: Workers, dump: Dump) -> Linking:
+        """Each dispatch is built as it is asked for, so the workers can translate one while the next is built."""
 
 
 def compile_variant(
-    target: Target, runs: Sequence[Run], blobs: Blobs, dump: Dump, check: Callable[[Function], None]
-) -> tuple[Variant, list[SizeFunctions]]:
-    """The variant, and for each run, the size functions that its command list needs. `check` sees every kernel."""
-    cache = KernelCache()
+    target: Target,
+    runs: Sequence[Run],
+    key_of: Callable[[Stage, Run], StageKey],
+    blobs: Blobs,
+    workers: Workers,
+    dump: Dump,
+    check: Callable[[Function], None],
+) -> tuple[Callable[[], Variant], list[SizeFunctions]]:
+    """What waits for the variant, and for each run, the size functions that it needs. `check` sees every kernel."""
+    cache, staged = KernelCache(), {run: list[list[Dispatch]]() for run in runs}
 
-    def dispatches_of(stage: Stage, run: Run) -> list[Dispatch]:
-        key = StageKey(stage, run.stored)
-        job = Job(stage, run.stored, key.tensors, target.layouts(stage, key, run, blobs))
-        built = cache.dispatches(key, job.layouts, partial(_build, target, job, check))
-        return [replace(each, source=stage.source) for each in built]
+    def build() -> Iterator[Dispatch]:
+        for run in runs:
+            for stage in run.stages:
+                key = key_of(stage, run)
+                job = Job(stage, run.stored, key.tensors, target.layouts(stage, key, run, blobs))
+                built = cache.dispatches(key, job.layouts, partial(_build, target, job, check))
+                staged[run].append([replace(each, source=stage.source) for each in built])
+                yield from staged[run][-1]
 
-    staged = {run: [dispatches_of(stage, run) for stage in run.stages] for run in runs}
+    entry, variant = target.link(build(), workers, dump)
     dispatches = {run: [each for group in groups for each in group] for run, groups in staged.items()}
-    variant, entry = target.link([each for run in runs for each in dispatches[run]], dump)
     lists, sizes, memory = [], [], []
     for run in runs:
         commands, needed, arena = command_list(run, dispatches[run], entry, blobs, f"{run.name}.{target.name}.sizes")
@@ -88,7 +102,7 @@ def compile_variant(
             work = map(work_of, run.stages, staged[run])
             sizes[-1][f"{commands.sizes}.work"] = tuple(each for stage in work for each in stage)
     dump(f"{target.name}.memory.txt", lambda: "".join(f"run {name}\n{arena}\n" for name, arena in memory))
-    return replace(variant, command_lists=tuple(lists)), sizes
+    return lambda: replace(variant(), command_lists=tuple(lists)), sizes
 
 
 def _build(target: Target, job: Job, check: Callable[[Function], None]) -> list[Dispatch]:

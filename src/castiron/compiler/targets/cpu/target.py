@@ -1,14 +1,12 @@
 """One CPU level as a target."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernel_ir.builder import NotVectorizableError
-from castiron.compiler.kernel_ir.ir import Function
+from castiron.compiler.kernel_ir.ir import Function, routines
 from castiron.compiler.kernels.contraction import Contraction
 from castiron.compiler.kernels.procedure import Output
 from castiron.compiler.kernels.tensor import Reduction, Tensor
@@ -33,16 +31,19 @@ from castiron.compiler.targets.cpu.scaled_gemm import ScaledGemmKernel
 from castiron.compiler.targets.cpu.scaled_winograd import ScaledWinogradKernel
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tied import TiedTables
-from castiron.compiler.targets.interface import Dump, Target
-from castiron.compiler.targets.llvm.emit import emit_modules
+from castiron.compiler.targets.interface import Dump, Linking, Target
+from castiron.compiler.targets.llvm import emit
 from castiron.compiler.targets.llvm.link import link
 from castiron.compiler.targets.llvm.objects import compile_object
 from castiron.compiler.targets.stage_builder import Job
+from castiron.compiler.targets.workers import Workers
 from castiron.format.dtypes import DType
 from castiron.format.levels import Level
 from castiron.format.native import EntryPoint, Variant
 
-_object_of = lru_cache(128)(compile_object)  # the routines recur from model to model
+# The routines recur from model to model.
+_routine_module = lru_cache(128)(emit.routine_module)
+_object_of = lru_cache(128)(compile_object)
 
 
 @dataclass
@@ -50,6 +51,7 @@ class CpuTarget(Target):
     level: Level
     precision: str
     tables: TiedTables | None = None
+    base: Level | None = None  # the level that was asked for, if this one may be its refinement
 
     grows_state_in_place = True
     has_profile = True
@@ -72,7 +74,7 @@ class CpuTarget(Target):
             else None
         )
         tables = TiedTables(products)
-        return [replace(self, level=level, tables=tables) for level in (refined, self.level) if level]
+        return [replace(self, level=level, tables=tables, base=self.level) for level in (refined, self.level) if level]
 
     def layouts(self, stage: Stage, key: StageKey, run: Run, blobs: Blobs) -> Mapping[Tensor, Blob]:
         tied = self.tables.looked_up_by(key) if self.tables else {}
@@ -145,19 +147,34 @@ class CpuTarget(Target):
     def pointwise(self, job: Job) -> list[Dispatch]:
         return [self._dispatch(job, "pointwise", partial(loops.pointwise, unit=job.unit))]
 
-    def link(self, dispatches: Sequence[Dispatch], dump: Dump) -> tuple[Variant, Callable[[Function], int]]:
-        level, distinct = self.level, dict[str, Function]()
+    def link(self, dispatches: Iterable[Dispatch], workers: Workers, dump: Dump) -> Linking:
+        level, scratch = self.level, 0
+        kernels, ordinals, by_body = dict[str, Function](), dict[Function, int](), dict[str, int]()
+        modules, objects = dict[str, str](), list[Callable[[], bytes]]()
+
+        def translate(name: str, text: str) -> None:
+            modules[name] = text
+            # A refinement shares its level's object of each module that has none of the new instructions.
+            objects.append(workers.start(_object_of, text, level if "vpdp" in text else self.base or level))
+
         for each in dispatches:
-            distinct.setdefault(each.kernel.text, each.kernel)
-        ordinals = {text: ordinal for ordinal, text in enumerate(distinct)}
-        kernels = {f"{kernel.name}_{ordinal}": kernel for ordinal, kernel in enumerate(distinct.values())}
+            kernel, scratch = each.kernel, max(scratch, each.scratch)
+            if kernel in ordinals:
+                continue
+            ordinals[kernel] = by_body.setdefault(body := emit.kernel_body(kernel), len(by_body))
+            if len(kernels) < len(by_body):
+                kernels[name := f"{kernel.name}_{len(kernels)}"] = kernel
+                translate(name, body + emit.entry_point(name, kernel))
+                for name, routine in routines([kernel]).items():
+                    if name not in modules:
+                        translate(name, _routine_module(routine))
         dump(f"{level.name}.kernels.txt", lambda: "\n\n".join(name + kernel.text for name, kernel in kernels.items()))
-        modules = emit_modules(kernels)
-        dump(f"{level.name}.ll", lambda: "\n".join(modules))
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            image = link(list(pool.map(lambda text: _object_of(text, level), modules)), level)
-        dump(f"{level.name}.elf", lambda: image.data)
-        entry_points = tuple(EntryPoint(name, image.symbols[name]) for name in kernels)
-        scratch = max((each.scratch for each in dispatches), default=0)
-        variant = Variant(level.name, level.features, image.data, entry_points, scratch, ())
-        return variant, lambda kernel: ordinals[kernel.text]
+        dump(f"{level.name}.ll", lambda: "\n".join(modules.values()))
+
+        def variant() -> Variant:
+            image = link([each() for each in objects], level)
+            dump(f"{level.name}.elf", lambda: image.data)
+            entry_points = tuple(EntryPoint(name, image.symbols[name]) for name in kernels)
+            return Variant(level.name, level.features, image.data, entry_points, scratch, ())
+
+        return Linking(ordinals.__getitem__, variant)

@@ -1,10 +1,13 @@
 """Writes kernels as LLVM IR."""
 
+import itertools
 import struct
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Final
 
-from castiron.compiler.kernel_ir.ir import Function, Instruction, Value, routines
+from castiron.compiler.kernel_ir.ir import Function, Instruction, Value
+from castiron.compiler.targets.llvm.loops import trip_count, unrolls, with_invariants_hoisted
 from castiron.format.dtypes import DType
 
 _FLOATS: Final = {DType.float16: "half", DType.float32: "float", DType.float64: "double"}
@@ -37,38 +40,39 @@ _INTRINSICS: Final = {
 _ZEROS: Final = "@zeros = private unnamed_addr constant [256 x i8] zeroinitializer, align 64"
 
 
-def emit_modules(kernels: Mapping[str, Function]) -> list[str]:
-    """One for each kernel, under its name and behind the kernel ABI, and one for each routine that they call."""
-    modules = [
-        _Writer().module(routine, f"fastcc i32 @{name}", "noinline", scratch=False)
-        for name, routine in routines(kernels.values()).items()
-    ]
-    for name, kernel in kernels.items():
-        body = _Writer().module(kernel, f"internal i32 @{name}.body", "alwaysinline", scratch=True)
-        modules.append(body + _entry_point(name, kernel))
-    return modules
+def routine_module(routine: Function) -> str:
+    return _Writer().module(routine, f"fastcc i32 @{routine.name}", "noinline", scratch=False)
 
 
-def _entry_point(name: str, kernel: Function) -> str:
-    """A kernel's first parameter is its task."""
+def kernel_body(kernel: Function) -> str:
+    """A module that has no entry point yet. Equal kernels have equal ones."""
+    return _Writer().module(kernel, "internal i32 @body", "alwaysinline", scratch=True)
+
+
+def entry_point(name: str, kernel: Function) -> str:
+    """Puts the kernel's body behind the kernel ABI. Its first parameter is its task."""
     lines, arguments = [f"define i32 @{name}(ptr %operands, i64 %task, ptr %scratch) {{"], ["i64 %task"]
     for position, value in enumerate(kernel.parameters[1:]):
         lines.append(f"%at{position} = getelementptr i64, ptr %operands, i64 {position}")
         lines.append(f"%operand{position} = load {_type(value)}, ptr %at{position}")
         arguments.append(f"{_type(value)} %operand{position}")
     return "\n".join(
-        (*lines, f"%status = call i32 @{name}.body({', '.join(arguments)}, ptr %scratch)", "ret i32 %status", "}\n")
+        (*lines, f"%status = call i32 @body({', '.join(arguments)}, ptr %scratch)", "ret i32 %status", "}\n")
     )
 
 
+@cache
 def _element(dtype: DType) -> str:
     return _FLOATS.get(dtype) or f"i{1 if dtype is DType.bool else dtype.bits}"
 
 
 def _type(value: Value) -> str:
-    if value.is_pointer:
-        return "ptr"
-    return _element(value.dtype) if value.lanes == 1 else f"<{value.lanes} x {_element(value.dtype)}>"
+    return "ptr" if value.is_pointer else _vector(value.dtype, value.lanes)
+
+
+@cache
+def _vector(dtype: DType, lanes: int) -> str:
+    return _element(dtype) if lanes == 1 else f"<{lanes} x {_element(dtype)}>"
 
 
 def _suffix(value: Value) -> str:
@@ -92,22 +96,29 @@ def _conversion(source: DType, target: DType) -> str:
 
 class _Writer:
     def __init__(self) -> None:
-        self._declarations = {_ZEROS: None}
+        self._declarations = {"zeros": _ZEROS}
         self._names: dict[Value, str] = {}
+        self._numbers = itertools.count()
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._block = "start"
 
     def module(self, function: Function, head: str, inlining: str, *, scratch: bool) -> str:
-        parameters = [f"{_type(v)}{' noalias' * v.is_pointer} {self._name(v)}" for v in function.parameters]
+        parameters = [f"{_type(v)}{' noalias' * v.is_pointer} {self._define(v)}" for v in function.parameters]
         parameters += ["ptr noalias align 64 %scratch"] * scratch
-        self._write(function.body)
+        self._write(with_invariants_hoisted(function.body))
         header = f"define {head}({', '.join(parameters)}) {inlining} {{"
-        return "\n".join((*self._declarations, header, "start:", *self._allocations, *self._lines, "ret i32 0", "}\n"))
+        lines = (*self._declarations.values(), header, "start:", *self._allocations, *self._lines, "ret i32 0", "}\n")
+        return "\n".join(lines)
+
+    def _define(self, value: Value) -> str:
+        """In an unrolled loop, a value gets a new name in each round."""
+        name = self._names[value] = f"%v{next(self._numbers)}"
+        return name
 
     def _name(self, value: Value) -> str:
         if value.constant is None:
-            return self._names.setdefault(value, f"%v{len(self._names)}")
+            return self._names[value]
         text = "0x" + struct.pack(">d", value.constant).hex() if value.dtype.kind == "f" else str(value.constant)
         return text if value.lanes == 1 else f"splat ({_element(value.dtype)} {text})"
 
@@ -124,10 +135,9 @@ class _Writer:
         self._block = block
 
     def _call(self, returns: str, name: str, arguments: Sequence[str]) -> str:
-        def type_of(argument: str) -> str:
-            return argument[: argument.index(">") + 1] if argument.startswith("<") else argument.split()[0]
-
-        self._declarations[f"declare {returns} @{name}({', '.join(map(type_of, arguments))})"] = None
+        if name not in self._declarations:
+            types = (each[: each.index(">") + 1] if each.startswith("<") else each.split()[0] for each in arguments)
+            self._declarations[name] = f"declare {returns} @{name}({', '.join(types)})"
         return f"call {returns} @{name}({', '.join(arguments)})"
 
     def _write(self, body: list[Instruction]) -> None:
@@ -136,11 +146,11 @@ class _Writer:
                 self._control(each, f"b{len(self._lines)}")
             elif each.op == "variable":
                 assert each.result is not None
-                self._allocations.append(f"{self._name(each.result)} = alloca {_type(each.result)}")
+                self._allocations.append(f"{self._define(each.result)} = alloca {_type(each.result)}")
             elif each.result is None:
                 self._lines.append(self._effect(each))
             else:
-                self._lines.append(f"{self._name(each.result)} = {self._value(each, each.result)}")
+                self._lines.append(f"{self._define(each.result)} = {self._value(each, each.result)}")
 
     def _control(self, each: Instruction, label: str) -> None:
         def branch(condition: str, otherwise: str = "end") -> None:
@@ -161,9 +171,14 @@ class _Writer:
             branch(self._name(each.operands[0]))
             self._write(each.bodies[1])
             self._begin(f"{label}.end", f"br label %{label}")
+        elif unrolls(each):
+            assert each.result is not None
+            for step in range(trip_count(each) or 0):
+                self._lines.append(f"{self._define(each.result)} = add i64 {self._name(each.operands[0])}, {step}")
+                self._write(each.bodies[0])
         else:
             assert each.result is not None
-            counter, (start, stop) = self._name(each.result), map(self._name, each.operands)
+            counter, (start, stop) = self._define(each.result), map(self._name, each.operands)
             before = self._block
             branch(self._temporary(f"icmp slt i64 {start}, {stop}"))
             self._lines.append(f"{counter} = phi i64 [{start}, %{before}], [{counter}.next, %{label}.step]")
@@ -175,10 +190,10 @@ class _Writer:
 
     def _value(self, each: Instruction, result: Value) -> str:
         op, operands, kind = each.op, each.operands, _type(result)
-        typed = [self._typed(value) for value in operands]
         if op in _BINARY:
             column = {"f": 0, "i": 1}.get(operands[0].dtype.kind, 2)
-            return f"{_BINARY[op][column]} {typed[0]}, {self._name(operands[1])}"
+            return f"{_BINARY[op][column]} {self._typed(operands[0])}, {self._name(operands[1])}"
+        typed = [self._typed(value) for value in operands]
         if op in _INTRINSICS:
             return self._call(kind, f"llvm.{_INTRINSICS[op]}.{_suffix(result)}", typed)
         match op:

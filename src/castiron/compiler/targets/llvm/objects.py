@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+from collections import defaultdict, deque
+from contextlib import ExitStack
 from typing import Any, Final
 
 import llvmlite.binding as llvm
@@ -17,56 +19,74 @@ _DEFINITION: Final = re.compile(r"^(define .*)\{[ \t]*$", re.MULTILINE)
 # Without builtins, no loop becomes a call of libc. llvmlite cannot add a string attribute to a parsed function.
 _ATTRIBUTES: Final = 'nounwind "no-builtins" "min-legal-vector-width"="512"'
 
-# llvmlite holds one lock around every call. LLVM needs none between threads that share no context, so the slow
-# calls go straight to the library, and ctypes releases the interpreter lock for them.
-_UNLOCKED: Final = ffi.lib._lib
+# Everything ends up in one image, so hidden symbols spare it a global offset table.
+_GLOBAL: Final = re.compile(
+    r"^((?:define |declare |@\S+ = )(?:weak |external )?+)(?!internal |private |.*@llvm\.)", re.MULTILINE
+)
+
+# The code comes vectorised, with its loops in shape (see loops.py). LLVM's own pipelines would take four times as long.
+_PASSES: Final = ("AlwaysInliner", "GlobalDCE", "SROA", "InstCombine", "SimplifyCFG")
+# Routines are written instruction by instruction, and InstCombine would only make their loops need more registers.
+_ROUTINE_PASSES: Final = tuple(name for name in _PASSES if name != "InstCombine")
+
+
+class _Handle(ctypes.c_void_p):
+    """ctypes would turn a plain pointer into an integer."""
+
+
+class _QuickCalls(ctypes.PyDLL):
+    _func_restype_ = _Handle
+
+
+class _SlowCalls(ctypes.CDLL):
+    _func_restype_ = _Handle
+
+
+# llvmlite holds one lock around every call, and LLVM needs none between threads that share no context. So these go
+# straight to its library. Only the slow ones release the interpreter lock, since getting it back takes milliseconds.
+_QUICK: Final = _QuickCalls(ffi.lib._name)
+_SLOW: Final = _SlowCalls(ffi.lib._name)
+
+# A machine is slow to set up, and serves one thread at a time. Each comes with its modules' header.
+_idle_machines: Final = defaultdict[Level, deque[tuple[Any, str]]](deque)
 
 
 def compile_object(ir_text: str, level: Level) -> bytes:
     """Each `define` must end its line with the opening brace. Threads may call this at once."""
-    with llvm.create_context() as context, _target_machine(level) as machine:
+    try:
+        machine, header = _idle_machines[level].pop()
+    except IndexError:
+        machine = llvm.Target.from_triple(level.triple).create_target_machine(
+            level.llvm_cpu, level.llvm_features, opt=2, reloc="pic", codemodel="small"
+        )
         header = f'target triple = "{level.triple}" target datalayout = "{machine.target_data}" '
-        with llvm.parse_assembly(header + _DEFINITION.sub(rf"\1{_ATTRIBUTES} {{", ir_text), context) as module:
-            module.verify()
-            _bind_locally(module)
-            _optimize(module, machine)
-            return _emit(module, machine)
-
-
-def _target_machine(level: Level) -> Any:
-    return llvm.Target.from_triple(level.triple).create_target_machine(
-        level.llvm_cpu, level.llvm_features, opt=2, reloc="pic", codemodel="small"
-    )
-
-
-def _bind_locally(module: Any) -> None:
-    """Everything ends up in one image, so nothing needs to go through a global offset table."""
-    for value in (*module.functions, *module.global_variables):
-        if value.linkage not in (llvm.Linkage.internal, llvm.Linkage.private) and not value.name.startswith("llvm."):
-            value.visibility = "hidden"
-
-
-def _optimize(module: Any, machine: Any) -> None:
-    """The code comes vectorised, so LLVM's quickest simplification pipeline is enough.
-
-    It has SROA, CSE, instcombine, LICM and full unrolling. Strength reduction is part of code generation.
-    """
-    with llvm.create_pipeline_tuning_options(speed_level=1) as tuning:
-        with llvm.create_pass_builder(machine, tuning) as builder, llvm.create_new_module_pass_manager() as inliner:
-            inliner.add_always_inliner_pass()
-            inliner.add_global_dead_code_eliminate_pass()
-            _UNLOCKED.LLVMPY_RunNewModulePassManager(inliner, module, builder)
-        for function in module.functions:
-            if not function.is_declaration:
-                # A builder keeps pointers into the run that it last served, so each run has its own.
-                with llvm.create_pass_builder(machine, tuning) as builder, builder.getFunctionPassManager() as passes:
-                    _UNLOCKED.LLVMPY_RunNewFunctionPassManager(passes, function, builder)
-
-
-def _emit(module: Any, machine: Any) -> bytes:
-    with ffi.OutputString() as message:
-        buffer = _UNLOCKED.LLVMPY_TargetMachineEmitToMemory(machine, module, 1, message)
-        assert buffer, str(message)
-    code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
-    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    code = _compile(header + _GLOBAL.sub(r"\1hidden ", _DEFINITION.sub(rf"\1{_ATTRIBUTES} {{", ir_text)), machine)
+    _idle_machines[level].append((machine, header))
     return code
+
+
+def _compile(text: str, machine: Any) -> bytes:
+    message = ctypes.c_char_p()
+    with ExitStack() as cleanup:
+
+        def owned(handle: _Handle, disposal: str) -> _Handle:
+            if not handle:
+                raise RuntimeError(f"LLVM failed: {message.value!r}")
+            cleanup.callback(getattr(_QUICK, f"LLVMPY_{disposal}"), handle)
+            return handle
+
+        context = owned(_QUICK.LLVMPY_ContextCreate(), "ContextDispose")
+        module = owned(_SLOW.LLVMPY_ParseAssembly(context, text.encode(), ctypes.byref(message)), "DisposeModule")
+        _QUICK.LLVMPY_VerifyModule(module, ctypes.byref(message))
+        if message.value:
+            raise RuntimeError(f"LLVM refuses the module: {message.value!r}")
+        _QUICK.LLVMPY_DisposeString(message)
+        tuning = owned(_QUICK.LLVMPY_CreatePipelineTuningOptions(), "DisposePipelineTuningOptions")
+        builder = owned(_QUICK.LLVMPY_CreatePassBuilder(machine, tuning), "DisposePassBuilder")
+        passes = owned(_QUICK.LLVMPY_CreateNewModulePassManager(), "DisposeNewModulePassManger")
+        for name in _ROUTINE_PASSES if "define hidden fastcc" in text else _PASSES:
+            getattr(_QUICK, f"LLVMPY_module_Add{name}Pass")(passes)
+        _SLOW.LLVMPY_RunNewModulePassManager(passes, module, builder)
+        emitted = _SLOW.LLVMPY_TargetMachineEmitToMemory(machine, module, 1, ctypes.byref(message))
+        code = owned(emitted, "DisposeMemoryBuffer")
+        return ctypes.string_at(_QUICK.LLVMPY_GetBufferStart(code), _QUICK.LLVMPY_GetBufferSize(code).value)

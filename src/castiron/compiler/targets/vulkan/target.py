@@ -1,6 +1,6 @@
 """Vulkan as a target: the GPU schedules, linked as SPIR-V."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from castiron.compiler.host.plan import Blob
@@ -14,12 +14,12 @@ from castiron.compiler.schedule.schedule import Run, Stage
 from castiron.compiler.targets import weights
 from castiron.compiler.targets.gpu import attention, loops
 from castiron.compiler.targets.gpu.gemm import GemmKernel
-from castiron.compiler.targets.interface import Dump, Target
+from castiron.compiler.targets.interface import Dump, Linking, Target
 from castiron.compiler.targets.stage_builder import Job
 from castiron.compiler.targets.vulkan import emit
 from castiron.compiler.targets.vulkan.custom import KernelCall
+from castiron.compiler.targets.workers import Workers
 from castiron.format import spirv
-from castiron.format.native import Variant
 
 
 @dataclass(eq=False, kw_only=True)
@@ -62,7 +62,7 @@ class VulkanTarget(Target):
     def pointwise(self, job: Job) -> list[Dispatch]:
         return [loops.pointwise(job, job.unit)]
 
-    def link(self, dispatches: Sequence[Dispatch], dump: Dump) -> tuple[Variant, Callable[[Function], int]]:
+    def link(self, dispatches: Iterable[Dispatch], workers: Workers, dump: Dump) -> Linking:
         """Our kernels go into one executable, and each of the user's modules into another."""
         ours: dict[Hashable, spirv.Executable] = {}
         theirs: dict[bytes, dict[Hashable, spirv.Executable]] = {}
@@ -77,7 +77,7 @@ class VulkanTarget(Target):
         groups = [ours, *theirs.values()]
         ordinals = {key: ordinal for ordinal, key in enumerate(key for group in groups for key in group)}
         variant = spirv.variant([spirv.link(group.values()) for group in groups], ())
-        return variant, lambda kernel: ordinals[_identity(kernel)]
+        return Linking(lambda kernel: ordinals[_identity(kernel)], lambda: variant)
 
 
 def _identity(kernel: Function) -> Hashable:
