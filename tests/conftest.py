@@ -47,3 +47,4 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_forced_target(monkeypatch):
     monkeypatch.delenv("CASTIRON_TARGET", raising=False)
+    monkeypatch.delenv("CASTIRON_PRECISION", raising=False)

@@ -217,7 +217,8 @@ def test_bytes_are_private_until_a_public_file_is_warmed(model, cache_folder, co
     assert [mode_of(path) for path in cache_folder.glob("notes/*") if b"inputs" in path.read_bytes()] == [0o600]
     invoke("cache", "warm", model, "--target", RUNNABLE[0])
     os.chmod(shutil.copy(model, "private.onnx"), 0o600)
-    assert addend("private.onnx") == addend(model.read_bytes()) == 1 and len(compilations) == 1
+    assert addend("private.onnx") == addend(model.read_bytes()) == 1
+    assert len(compilations) == 2  # the session's entry is for its own CPU alone
     assert {mode_of(path) for path in cache_folder.rglob("*")} == {0o644, 0o755}
 
 

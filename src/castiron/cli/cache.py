@@ -13,6 +13,7 @@ from castiron.errors import CompileError
 from castiron.format.levels import LEVELS
 from castiron.format.text import printable
 from castiron.onnxruntime.cache import Cache, size_limit
+from castiron.onnxruntime.options import PRECISIONS
 from castiron.onnxruntime.session import compile_options, open_ranks
 from castiron.onnxruntime.source import Source
 
@@ -40,7 +41,11 @@ def command() -> None:
     type=click.Choice(list(LEVELS)),
     help="Repeatable. The default serves every CPU of this architecture.",
 )
-@click.option("--precision", type=click.Choice(["highest", "high", "medium"]), help="As the sessions will set it.")
+@click.option(
+    "--precision",
+    type=click.Choice(PRECISIONS),
+    help="As the sessions will have it. The default is CASTIRON_PRECISION, or highest.",
+)
 @options.dims
 @options.as_json
 def warm(

@@ -17,12 +17,17 @@ def command(program: Sequence[str]) -> None:
     """Runs a program with castiron in the place of ONNX Runtime.
 
     In the program and in its child processes, `import onnxruntime` gives castiron.onnxruntime.
+    CASTIRON_PRECISION, which is highest, high or medium, sets the precision of the sessions that name none.
 
     \b
     Examples:
       castiron exec -- python app.py
-      castiron exec -- uvicorn app:api --workers 4
+      CASTIRON_PRECISION=high castiron exec -- uvicorn app:api --workers 4
     """
+    if "CASTIRON_PRECISION" in os.environ:  # a wrong value is reported here, since the program might catch the error
+        from castiron.onnxruntime.options import default_precision  # slow to import
+
+        default_precision()
     folder = Path(castiron.__file__).parent / "onnxruntime" / "_path"
     path = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
     # Python ignores these, and a program would inherit that.

@@ -19,7 +19,7 @@ from castiron.compiler.targets.vulkan.target import VulkanTarget
 from castiron.errors import CompileError
 from castiron.floating_point import default_float_mode
 from castiron.format import spirv
-from castiron.format.levels import LEVELS, Level
+from castiron.format.levels import LEVELS, Level, level_of
 from castiron.runtime.cpu.features import missing_features
 
 _PRECISIONS: Final = ("highest", "high", "medium")
@@ -31,7 +31,7 @@ def compile(
     source: Source | Mapping[str, Source],
     path: str | os.PathLike[str],
     *,
-    target: str | Sequence[str] | None = None,
+    target: str | Sequence[str] | Level | None = None,
     precision: Literal["highest", "high", "medium"] = "highest",
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[Dimension]] | None = None,
@@ -46,7 +46,8 @@ def compile(
     progress: Callable[[str], None] | None = None,
 ) -> None:
     """Compiles an ONNX model, or several by the names of their exports, into the file at `path`."""
-    levels, has_vulkan = _targets(target)
+    sole_cpu = target if isinstance(target, Level) else None  # as a session asks, which needs only one variant
+    levels, has_vulkan = _targets(level_of(target.name) if isinstance(target, Level) else target)
     if precision not in _PRECISIONS:
         raise CompileError(f"the precision {precision!r} is unknown", fix=f"use one of {', '.join(_PRECISIONS)}")
     sources = source if isinstance(source, Mapping) else {"main": source}
@@ -60,7 +61,7 @@ def compile(
     report = progress or (lambda step: None)
 
     settings = Settings(
-        targets=[*(CpuTarget(level, precision) for level in levels), *[VulkanTarget(strip)] * has_vulkan],
+        targets=[*(CpuTarget(level, precision, sole_cpu) for level in levels), *[VulkanTarget(strip)] * has_vulkan],
         dims=dims or {},
         shapes=shapes or {},
         state=state or {},

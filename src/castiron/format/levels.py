@@ -60,6 +60,11 @@ LEVELS: Final[Mapping[str, Level]] = {
 """From the most preferred to the least."""
 
 
+def with_refinements() -> dict[str, Level]:
+    """All that a CPU's variant can be made for, from the most preferred to the least."""
+    return {each.name: each for level in LEVELS.values() for each in (level.with_vnni(), level) if each}
+
+
 def level_of(target: str) -> str:
     """The name of the level that a variant such as x86-64-v4+vnni refines."""
     return target.partition("+")[0]

@@ -1,9 +1,10 @@
 """The folder of compiled models. Whatever is in it may be deleted at any time, by anyone.
 
-compiled/KEY.TARGETS.iron   a model, for the targets that its name lists
-notes/KEY.json              a fact that is slow to find again, behind its checksum
-checked                     the files that a load has found whole; runtime/served_file.py keeps it
-locks/XX                    held while a model whose key starts so is being compiled
+compiled/KEY.TARGETS.iron       a model, for the targets that its name lists
+compiled/KEY.TARGET.CPU.iron    the same from a session, with only the best code for that session's kind of CPU
+notes/KEY.json                  a fact that is slow to find again, behind its checksum
+checked                         the files that a load has found whole; runtime/served_file.py keeps it
+locks/XX                        held while a model whose key starts so is being compiled
 """
 
 import contextlib
@@ -44,7 +45,12 @@ class CachedFile(NamedTuple):
     @property
     def targets(self) -> list[str]:
         """Empty for a model that needs no machine code."""
-        return list(filter(None, self.path.stem.partition(".")[2].split(",")))
+        return list(filter(None, self.path.name.split(".")[1].split(",")))
+
+    @property
+    def sole_cpu(self) -> str:
+        """Empty unless it was compiled for one kind of CPU, and so may lack the code that suits another best."""
+        return "".join(self.path.name.split(".")[2:-1])
 
 
 class Cache:
@@ -96,6 +102,10 @@ class Cache:
         found = [each._replace(last_used=max(each.last_used, uses.get(each.key, 0))) for each in found]
         return sorted(found, key=lambda entry: -entry.last_used)
 
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self._compiled, os.W_OK, effective_ids=True)
+
     def is_whole(self, entry: CachedFile) -> bool:
         """Reads all of it, and deletes it if it is damaged. Another user's private file is left alone."""
         from castiron.format.integrity import find_damage  # brings in zipfile
@@ -124,7 +134,9 @@ class Cache:
             yield
 
     @contextlib.contextmanager
-    def adding(self, key: str, write: Callable[[Path], None], *, is_private: bool, must_keep: bool) -> Iterator[Path]:
+    def adding(
+        self, key: str, write: Callable[[Path], None], *, sole_cpu: str, is_private: bool, must_keep: bool
+    ) -> Iterator[Path]:
         """Gives the new file while nobody can evict it. It is kept if the folder can be written to."""
         limit, temporary = size_limit(), temporary_in(self._compiled)
         try:
@@ -143,7 +155,7 @@ class Cache:
                 warnings.warn(f"{cause}, so each process compiles the model again; {fix}", stacklevel=2)
             else:
                 yield temporary
-                self._keep(key, temporary, limit)
+                self._keep(key, sole_cpu, temporary, limit)
                 return
         finally:
             with contextlib.suppress(OSError):
@@ -158,10 +170,11 @@ class Cache:
             write(Path(folder, "model.iron"))
             yield Path(folder, "model.iron")
 
-    def _keep(self, key: str, temporary: Path, limit: int) -> None:
+    def _keep(self, key: str, sole_cpu: str, temporary: Path, limit: int) -> None:
         with contextlib.suppress(OSError, LoadError):  # someone has cleared the cache
             targets = ",".join(variant.target for variant in open_container(temporary).program.variants)
-            temporary.replace(self._compiled / f"{key}.{targets}.iron")
+            suffix = f".{sole_cpu}.iron" if sole_cpu and targets else ".iron"
+            temporary.replace(self._compiled / f"{key}.{targets}{suffix}")
         self._evict(limit, spared=[entry.path for entry in self.entries(key)[:1]])
 
     def _evict(self, limit: int, spared: Collection[Path] = ()) -> None:

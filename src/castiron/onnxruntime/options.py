@@ -2,10 +2,15 @@
 
 import enum
 import operator
+import os
 from typing import Final
+
+from castiron.errors import Error
 
 PROVIDER: Final = "CPUExecutionProvider"
 PRECISION_KEY: Final = "castiron.precision"
+PRECISION_VARIABLE: Final = "CASTIRON_PRECISION"
+PRECISIONS: Final = ("highest", "high", "medium")
 
 seed: int | None = None
 
@@ -14,6 +19,15 @@ def set_seed(value: int) -> None:
     """For the random operators of the sessions that are made from now on."""
     global seed
     seed = operator.index(value)
+
+
+def default_precision() -> str:
+    """For the sessions that set none."""
+    precision = os.environ.get(PRECISION_VARIABLE) or "highest"
+    if precision not in PRECISIONS:
+        fix = f"set it to one of {', '.join(PRECISIONS)}, or unset it"
+        raise Error(f"{precision!r} is not a precision", where=PRECISION_VARIABLE, fix=fix)
+    return precision
 
 
 class ExecutionMode(enum.IntEnum):

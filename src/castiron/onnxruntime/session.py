@@ -183,6 +183,7 @@ class InferenceSession:
 def compile_options(description: Description, dims: Mapping[str, int], precision: str | None) -> dict[str, Any]:
     """ONNX Runtime ignores an override of a dimension that the model lacks."""
     names = {size for each in description["inputs"] for size in each["shape"] or ()} - {"?"}
+    precision = precision or options.default_precision()
     return {
         "dims": {name: size for name, size in dims.items() if name in names},
         "precision": None if precision == "highest" else precision,

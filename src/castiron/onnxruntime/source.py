@@ -11,7 +11,7 @@ from typing import Any, Final, TypeVar
 import castiron
 from castiron.errors import CompileError, LoadError
 from castiron.filesystem.permissions import OWNER, Readers
-from castiron.format.levels import LEVELS, level_of
+from castiron.format.levels import Level, with_refinements
 from castiron.onnxruntime.cache import Cache, key_of
 from castiron.onnxruntime.description import Description
 from castiron.onnxruntime.digests import HashedFile
@@ -21,7 +21,6 @@ from castiron.runtime.model import Model
 
 _ATTEMPTS: Final = 3
 _HALF_KEY: Final = 32
-_OLDEST_LEVEL: Final = "x86-64-v2"  # which the compiler leaves out unless it is asked
 
 
 _Result = TypeVar("_Result")
@@ -42,17 +41,17 @@ class Source:
         self._follow_permissions()
 
     def load(self, options: Mapping[str, Any], **load_options: Any) -> Model:
-        """Compiles with these options, unless the cache has the result for this CPU."""
-        key, forced = self._key_for(options), os.environ.get(TARGET_VARIABLE)
-        usable = [forced] if forced else [name for name in LEVELS if not missing_features(LEVELS[name].features)]
+        """Compiles with these options, and for this CPU alone, unless the cache has the result."""
+        key, forced, levels = self._key_for(options), os.environ.get(TARGET_VARIABLE), with_refinements()
+        usable = [forced] if forced else [name for name in levels if not missing_features(levels[name].features)]
+        best = forced or next(name for name in usable if levels[name].is_proven)
         load: Callable[[Path], Model] = functools.partial(castiron.load, **load_options)
-        if model := self._cached(key, usable, load):
+        if model := self._cached(key, usable, best, load):
             return model
-        with self._cache.locked(key):
-            if model := self._cached(key, usable, load):
+        with self._announced("later sessions start from the cache"), self._cache.locked(key):
+            if model := self._cached(key, usable, best, load):
                 return model
-            target = level_of(usable[0]) if forced or usable == [_OLDEST_LEVEL] else None
-            with self._adding(options, target, must_keep=False) as path:
+            with self._adding(options, levels.get(best, best), must_keep=False) as path:
                 return load(path)
 
     def warm(self, options: Mapping[str, Any], targets: Sequence[str]) -> bool:
@@ -61,19 +60,34 @@ class Source:
         with self._cache.locked(key):
             self._share(options)
             for entry in self._cache.entries(key):
-                if set(targets) <= set(entry.targets or targets) and self._cache.is_whole(entry):
+                if not entry.sole_cpu and set(targets) <= set(entry.targets or targets) and self._cache.is_whole(entry):
                     self._cache.mark_used(key)
                     return False
-            with self._adding(options, targets, must_keep=True):
+            with self._announced(f"for {', '.join(targets)}"), self._adding(options, targets, must_keep=True):
                 return True
+
+    @property
+    def _name(self) -> str:
+        return f"{len(self._model)} bytes in memory" if isinstance(self._model, bytes) else str(self._model)
+
+    def _announced(self, remark: str) -> AbstractContextManager[None]:
+        from castiron.format.text import printable  # a warm start pays for neither
+        from castiron.onnxruntime.notice import saying_if_slow
+
+        return saying_if_slow(f"castiron: compiling {printable(self._name)} ({remark})")
 
     def _key_for(self, options: Mapping[str, Any]) -> str:
         """It starts with the fingerprint, so that all that was compiled from one model can be found."""
         key = key_of("compiled", self._compiler, self.fingerprint, _given(options))
         return self.fingerprint[:_HALF_KEY] + key[_HALF_KEY:]
 
-    def _cached(self, key: str, usable: Sequence[str], load: Callable[[Path], Model]) -> Model | None:
-        entries = self._cache.entries(key)
+    def _cached(self, key: str, usable: Sequence[str], best: str, load: Callable[[Path], Model]) -> Model | None:
+        """What a lesser CPU's session has left is used only where better code could not be kept."""
+        entries = [
+            entry
+            for entry in self._cache.entries(key)
+            if entry.sole_cpu in ("", best) or best in entry.targets or not self._cache.is_writable
+        ]
         for target in usable:
             for entry in entries:
                 if target in (entry.targets or usable):
@@ -88,14 +102,15 @@ class Source:
         return None
 
     def _adding(
-        self, options: Mapping[str, Any], target: str | Sequence[str] | None, *, must_keep: bool
+        self, options: Mapping[str, Any], target: str | Sequence[str] | Level, *, must_keep: bool
     ) -> AbstractContextManager[Path]:
         def write(path: Path) -> None:
             self._from_hashed_content(lambda: castiron.compile(self._model, path, target=target, **_given(options)))
             self._note_origin(options)
 
-        is_private = isinstance(self._model, bytes)
-        return self._cache.adding(self._key_for(options), write, is_private=is_private, must_keep=must_keep)
+        key, is_private = self._key_for(options), isinstance(self._model, bytes)
+        sole_cpu = target.name if isinstance(target, Level) else ""
+        return self._cache.adding(key, write, sole_cpu=sole_cpu, is_private=is_private, must_keep=must_keep)
 
     def _describe(self) -> Description:
         castiron.compile  # noqa: B018 - says which package is missing, if one is
@@ -122,8 +137,7 @@ class Source:
         ]
 
     def _note_origin(self, options: Mapping[str, Any]) -> None:
-        name = f"{len(self._model)} bytes in memory" if isinstance(self._model, bytes) else str(self._model)
-        self._cache.write_note(self._key_for(options), {"source": name, "options": _given(options)})
+        self._cache.write_note(self._key_for(options), {"source": self._name, "options": _given(options)})
 
     def _readers(self) -> Readers:
         return self._cache.readers_of(each.path for each in self._files) if self._files else OWNER

@@ -50,6 +50,7 @@ _object_of = lru_cache(128)(compile_object)
 class CpuTarget(Target):
     level: Level
     precision: str
+    sole_cpu: Level | None = None  # the level or its refinement, if the code is for that kind of CPU alone
     tables: TiedTables | None = None
     base: Level | None = None  # the level that was asked for, if this one may be its refinement
 
@@ -73,8 +74,10 @@ class CpuTarget(Target):
             if any(each.dtype is DType.int32 or self._scales(each) for each in products)
             else None
         )
-        tables = TiedTables(products)
-        return [replace(self, level=level, tables=tables, base=self.level) for level in (refined, self.level) if level]
+        levels, tables = [level for level in (refined, self.level) if level], TiedTables(products)
+        if self.sole_cpu:
+            levels = [self.sole_cpu if self.sole_cpu in levels else self.level]
+        return [replace(self, level=level, tables=tables, base=self.level) for level in levels]
 
     def layouts(self, stage: Stage, key: StageKey, run: Run, blobs: Blobs) -> Mapping[Tensor, Blob]:
         tied = self.tables.looked_up_by(key) if self.tables else {}
