@@ -4,6 +4,7 @@ import platform
 import re
 import subprocess
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -99,10 +100,45 @@ def test_scales_that_differ_by_a_million(tmp_path, spread):
     if spread == "outliers":
         x[:, [3, 77, 300]] *= 1000
         weights[rng.integers(0, 512, 40), rng.integers(0, 400, 40)] *= 100
+        assert product(tmp_path, weights).kernels == ["product"]  # so many would spoil their columns
+        weights = np.clip(weights, -40, 40)
     compiled = product(tmp_path, weights)
     assert compiled.kernels == ["scaled_product"]
     axis = {"rows": 1, "columns": 0, "compensated features": 0}.get(spread)
     assert_within_tf32(compiled.run(x=x), np.matmul, x, weights, axis=axis)
+
+
+def test_a_huge_activation_whose_weights_are_small_but_for_a_few(tmp_path):
+    """Language models have such features. The columns that they hardly reach must keep their accuracy."""
+    rng = np.random.default_rng(10)
+    x, weights = normal(rng, 100, 512), normal(rng, 512, 400)
+    x[:, 9] *= 1000
+    weights[9, :2] = 150
+    compiled = product(tmp_path, weights)
+    assert compiled.kernels == ["scaled_product"]
+    assert_within_tf32(compiled.run(x=x)[:, 2:], np.matmul, x, weights[:, 2:])
+
+
+def test_a_feature_that_reaches_one_column_alone(tmp_path):
+    rng = np.random.default_rng(11)
+    x, weights = normal(rng, 100, 512), normal(rng, 512, 400)
+    weights[9, 1:] = 0
+    assert_within_tf32(product(tmp_path, weights).run(x=x), np.matmul, x, weights)
+
+
+@pytest.mark.parametrize("narrow", [np.float16, ml_dtypes.bfloat16])
+def test_weights_that_tf32_keeps_exact_stay_nearly_so(tmp_path, narrow):
+    rng = np.random.default_rng(12)
+    x, weights = normal(rng, 100, 512), normal(rng, 512, 400).astype(narrow).astype(np.float32)
+    compiled = product(tmp_path, weights)
+    assert compiled.kernels == ["scaled_product"]
+    assert_within_tf32(compiled.run(x=x), np.matmul, x, weights)
+    assert np.std(compiled.run(x=np.eye(512, dtype=np.float32)) - weights) < 3e-5
+
+
+def test_a_convolution_with_float16_weights_stays_in_float32(tmp_path):
+    weights = normal(np.random.default_rng(13), 64, 64, 3, 3).astype(np.float16).astype(np.float32)
+    assert "product" in convolution(tmp_path, weights).kernels
 
 
 def test_no_sum_overflows(tmp_path, target):
@@ -141,10 +177,11 @@ def test_what_is_not_finite_reaches_the_same_results_as_in_float32(tmp_path, num
         ((31, 64), np.asarray),
         ((64, 23), np.asarray),
         ((64, 64), np.tril),
+        ((256, 64), lambda weights: weights**3),
         ((64, 64), lambda weights: np.where(weights > 3, np.inf, weights)),
         ((64, 64), lambda weights: weights * np.float32(1e-30)),
     ],
-    ids=["shallow", "narrow", "masked", "infinite", "tiny"],
+    ids=["shallow", "narrow", "masked", "heavy tails", "infinite", "tiny"],
 )
 def test_where_it_stays_in_float32(tmp_path, shape, spoil):
     assert product(tmp_path, spoil(normal(np.random.default_rng(5), *shape))).kernels == ["product"]

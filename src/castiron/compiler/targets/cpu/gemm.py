@@ -10,8 +10,6 @@ so a convolution needs no im2col buffer. While one block of weights is in use, t
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Final
 
@@ -30,7 +28,7 @@ from castiron.compiler.targets.cpu.depth import Depth, DepthBlock, in_place
 from castiron.compiler.targets.cpu.micro_kernels import MicroKernel, Tile, choose_micro_kernel
 from castiron.compiler.targets.cpu.partition import Partition, Rows
 from castiron.compiler.targets.cpu.task import Task
-from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
+from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums, register_tiles
 from castiron.compiler.targets.panels import F32, PANEL, Packing, Right, widened_steps
 from castiron.format.dtypes import DType
 
@@ -54,20 +52,9 @@ class Gemm:
 
     def widen_tile(self, panel_bytes: Expr) -> None:
         """Lets a row tile go past several panels before its epilogue, which gains from longer runs of columns."""
-        tile = self.register_tile
-        for panels in (4, 2) if tile.panels == 1 else ():
-            if panels * panel_bytes.high <= _WIDE_TILE_BYTES and self.product.columns.low >= panels * PANEL:
-                self.tile = Tile(tile.rows, panels)
-                return
-
-    @contextmanager
-    def register_tiles(self, width: Expr) -> Iterator[tuple[Expr, Expr]]:
-        """A loop over those in a tile of this width, which gives each one's first panel and width."""
-        if self.tile.panels == self.register_tile.panels:
-            yield symbolic.ZERO, width
-            return
-        with self.b.loop(width) as panel:
-            yield panel, symbolic.ONE
+        self.tile = self.tile.widened(
+            min(_WIDE_TILE_BYTES // max(panel_bytes.high, 1), self.product.columns.low // PANEL)
+        )
 
     def row(self, row: Expr) -> Index:
         return (*self.part.batch, *unflatten(row, self.product.rows))
@@ -94,9 +81,7 @@ class Gemm:
 
     def epilogue(self, first_row: Expr, height: Expr, column_tile: Expr, sums: Value) -> None:
         b, first = self.b, column_tile * self.tile.columns
-        trace, index = Accesses(b), any_index(self.product.shape)
-        self.unit.store(trace, index, Value(trace, self.product.dtype))
-        ways = math.gcd(trace.ways(index[-1]), self.tile.columns // b.width)
+        ways = epilogue_ways(b, self.unit, self.tile)
         with b.loop(first_row + height, first_row, below=self.rows) as row:
 
             def finish(column: Expr) -> None:
@@ -179,7 +164,7 @@ class GemmKernel(Gemm):
         self, size: tuple[Expr, Expr], left: Left, right: Right, sums: Sums, ahead: Ahead | None
     ) -> None:
         b = self.b
-        with self.register_tiles(size[1]) as (panel, width):
+        with register_tiles(b, self.register_tile, size[1]) as (panel, width):
             own = right.from_panel(b, panel), sums.from_panel(b, panel), ahead and ahead.from_panel(b, panel)
             tiles.multiply(b, self.micro, self.register_tile, (size[0], width), left, *own)
 
@@ -295,3 +280,10 @@ class GemmKernel(Gemm):
         if self.micro.right is Packing.float32:
             return at(step)
         return byte(4 * step) | byte(4 * step + 1) << 8 | byte(4 * step + 2) << 16 | byte(4 * step + 3) << 24
+
+
+def epilogue_ways(b: Task, unit: Unit, tile: Tile) -> int:
+    """How many vectors of a tile's row an epilogue interleaves."""
+    trace, index = Accesses(b), any_index(unit.producer.shape)
+    unit.store(trace, index, Value(trace, unit.producer.dtype))
+    return math.gcd(trace.ways(index[-1]), tile.columns // b.width)

@@ -28,6 +28,10 @@ class Tile:
     def columns(self) -> int:
         return self.panels * PANEL
 
+    def widened(self, most_panels: int) -> "Tile":
+        """Two or four tiles of one panel, side by side. Wider ones already give an epilogue long runs of columns."""
+        return Tile(self.rows, 4 if most_panels >= 4 else 2) if self.panels == 1 and most_panels >= 2 else self
+
 
 @dataclass(frozen=True, eq=False)
 class MicroKernel:

@@ -17,16 +17,19 @@ from castiron.compiler.kernel_ir.arithmetic import INDEX
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.contraction import Contraction
 from castiron.compiler.kernels.tensor import Tensor
+from castiron.compiler.schedule.commands import Blobs
 from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import INT64_MAX, Expr, ceildiv, expr, minimum
+from castiron.compiler.targets import weights
+from castiron.compiler.targets.cpu import scaled_weights
 from castiron.compiler.targets.cpu.depth import Depth, InPlace, in_place
 from castiron.compiler.targets.cpu.gemm import ROW_BLOCK, Gemm
 from castiron.compiler.targets.cpu.micro_kernels import choose_micro_kernel
 from castiron.compiler.targets.cpu.partition import Partition
-from castiron.compiler.targets.cpu.scaled_rows import GROUP, LONGEST_BLOCK, ScaledRows
+from castiron.compiler.targets.cpu.scaled_rows import GROUP, ScaledRows
 from castiron.compiler.targets.cpu.scaled_weights import ScaledWeights
 from castiron.compiler.targets.cpu.task import Task
-from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
+from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums, register_tiles
 from castiron.compiler.targets.panels import F32, PANEL, Right
 from castiron.format.dtypes import DType
 
@@ -37,28 +40,32 @@ _BLOCK_CODES: Final = 1 << 17  # in a task: half of the second cache
 _FEWEST_ROWS: Final = 24  # that are worth a pass over all the weights
 
 
-def _depth_of(product: Contraction, stored: Collection[Tensor]) -> tuple[InPlace | None, Depth]:
+def _depth_of(product: Contraction, stored: Collection[Tensor], longest: int) -> tuple[InPlace | None, Depth]:
     source = in_place(product, stored, F32, 1)
     if source and int(source.axes[-1][0]) >= _SHORTEST_RUN:
-        return source, Depth(source.axes, LONGEST_BLOCK)
-    return None, Depth([(symbolic.product(product.depth), symbolic.ONE)], LONGEST_BLOCK)
+        return source, Depth(source.axes, longest)
+    return None, Depth([(symbolic.product(product.depth), symbolic.ONE)], longest)
 
 
-def blocks_of(product: Contraction, stored: Collection[Tensor]) -> list[int] | None:
-    """The depth of each block that shares a scale, or None if the product is faster in float32."""
+def packed(blobs: Blobs, product: Contraction, stored: Collection[Tensor]) -> ScaledWeights | None:
+    """None if the product is faster in float32, or needs its accuracy."""
     if int(symbolic.product(product.depth)) not in _DEPTHS or int(product.columns) < _FEWEST_COLUMNS:
         return None
-    return _depth_of(product, stored)[1].sizes
+    # TF32 keeps float16 weights exact. A convolution's input often lies far from zero, which magnifies their rounding.
+    if len(product.depth) > 1 and weights.packed(blobs, product).dtype is DType.float16:
+        return None
+    _, depth = _depth_of(product, stored, scaled_weights.longest_block(blobs, product))
+    return scaled_weights.packed(blobs, product, depth.sizes)
 
 
 class ScaledGemmKernel(Gemm):
-    def __init__(self, b: Task, unit: Unit, weights: ScaledWeights) -> None:
+    def __init__(self, b: Task, unit: Unit, scaled: ScaledWeights) -> None:
         super().__init__(b, unit, choose_micro_kernel(b.level, DType.int16))
-        self.weights = weights
-        self.widen_tile(expr(4 * weights.panel_words))
-        self.in_place, self.depth = _depth_of(self.product, b.stored)
-        self.row_block = min(max(_BLOCK_CODES // sum(weights.blocks), _FEWEST_ROWS), ROW_BLOCK)
-        self.left = ScaledRows(b, self.row_block, weights.blocks)
+        self.weights = scaled
+        self.widen_tile(expr(4 * scaled.panel_words))
+        self.in_place, self.depth = _depth_of(self.product, b.stored, scaled.longest_block)
+        self.row_block = min(max(_BLOCK_CODES // sum(scaled.blocks), _FEWEST_ROWS), ROW_BLOCK)
+        self.left = ScaledRows(b, self.row_block, scaled.blocks)
 
     def build(self) -> Expr:
         """Gives the number of tasks."""
@@ -78,7 +85,7 @@ class ScaledGemmKernel(Gemm):
             with part.rows.each_tile() as (number, row, height):
                 ahead = Ahead(b.offset(upcoming, number * share * (stride // (2 * PANEL))), stride, share)
                 self.fetch_for_epilogue(part.rows.first + row, height, column_tile)
-                with self.register_tiles(part.width(column_tile)) as (panel, width):
+                with register_tiles(b, self.register_tile, part.width(column_tile)) as (panel, width):
                     operands = right.from_panel(b, panel), sums.from_panel(b, panel), ahead.from_panel(b, panel)
                     self.left.multiply(self.micro, self.register_tile, (height, width), row, *operands)
                 self.epilogue(part.rows.first + row, height, column_tile, sums.start)
@@ -86,7 +93,7 @@ class ScaledGemmKernel(Gemm):
 
     def _convert(self, equalisers: Value) -> None:
         b, rows, source = self.b, self.part.rows, self.in_place
-        offsets, copied_row = b.scratch(INDEX, GROUP), LONGEST_BLOCK + PANEL
+        offsets, copied_row = b.scratch(INDEX, GROUP), self.weights.longest_block + PANEL
         base = b.pointer(source.tensor) if source else b.scratch(F32, GROUP * copied_row)
         with b.loop(ceildiv(rows.count, GROUP)) as group:
             first, count = rows.first + group * GROUP, b.named(minimum(rows.count - group * GROUP, GROUP), GROUP + 1)

@@ -11,14 +11,13 @@ from castiron.compiler.kernel_ir.ir import Function, Value
 from castiron.compiler.symbolic import INT64_MAX, Expr, Size, ceildiv
 from castiron.compiler.targets.cpu import tiles
 from castiron.compiler.targets.cpu.micro_kernels import MicroKernel, Tile
-from castiron.compiler.targets.cpu.scaled_weights import GRAIN, LARGEST_CODE, LARGEST_NORM, LEAST_SCALE, padded
+from castiron.compiler.targets.cpu.scaled_weights import GRAIN, LEAST_SCALE, LEFT_NORM, LONGEST_BLOCK, padded
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Ahead, Left, Registers
 from castiron.compiler.targets.panels import F32, PANEL, Right
 from castiron.format.dtypes import DType
 from castiron.format.levels import Level
 
-LONGEST_BLOCK: Final = 256  # the error grows with its root, and is then half of TF32's
 GROUP: Final = 8  # rows whose scales are worked out side by side
 
 _STAGED_ROW: Final = LONGEST_BLOCK + 3 * PANEL
@@ -118,8 +117,8 @@ def _conversion() -> Function:
         b.store(staged, peaks_at + row, b.across_lanes(peaks.get(), greater))
     total, peak = b.load_vector(staged, squares_at, GROUP), b.load_vector(staged, peaks_at, GROUP)
     holds = ((peak > _SQUARES_HOLD[0]) & (peak < _SQUARES_HOLD[1])) | total.ne(total)
-    by_norm = b.select(holds, b.apply("sqrt", total) * (1 / LARGEST_NORM), peak * (LONGEST_BLOCK**0.5 / LARGEST_NORM))
-    scale = greater(by_norm, greater(peak * (1 / LARGEST_CODE), b.constant(LEAST_SCALE, F32)))
+    step = b.select(holds, b.apply("sqrt", total) * (1 / LEFT_NORM), peak * (LONGEST_BLOCK**0.5 / LEFT_NORM))
+    scale = greater(step, b.constant(LEAST_SCALE, F32))
     b.store_vector(scales, 0, scale)
     b.store_vector(staged, peaks_at, 1 / scale)
     with b.loop(count) as row:

@@ -1,7 +1,7 @@
 """Float weights as 16-bit integers, with a scale for each column's block of the depth.
 
-A block is scaled so that its Euclidean norm stays under the root of 2^31. The left operand's blocks are too, so by the
-Cauchy-Schwarz inequality no sum of their products can overflow an int32.
+Each block is scaled to a Euclidean norm, and so is each of the left operand's. The two norms multiply to under 2^31,
+so by the Cauchy-Schwarz inequality no sum of their products can overflow an int32.
 
 A shared scale loses small values beside large ones. So each depth index's weights are first divided by a power of two
 near their size, its equaliser, and the left operand is multiplied by that. A value's size then says what it adds.
@@ -24,13 +24,20 @@ from castiron.compiler.targets import weights
 from castiron.compiler.targets.panels import PANEL
 from castiron.format.dtypes import DType
 
-LARGEST_NORM: Final = 46300  # rounding 384 values adds under 10 to it, and the limit is 46340
-LARGEST_CODE: Final = 32766
+# Weights get the larger norm, since their errors are the same for every row, and so add up through a model.
+LEFT_NORM: Final = 32700  # rounding a block adds at most 8 to either
+_NORM: Final = 65500
+_LARGEST_CODE: Final = 32766
+LONGEST_BLOCK: Final = 256  # the error grows with its root, and is then about half of TF32's
 LEAST_SCALE: Final = 2.0**-126  # its reciprocal is still finite
 GRAIN: Final = 4  # a block is padded to a multiple of this, the depth of two steps
 
 _RANGE: Final = 2.0**-50, 2.0**50  # of the largest weight, so that no scale overflows or underflows
 _LOST: Final = 2.0**-12  # of a column's typical weight: what is below this gets a code of 0 or 1
+_LARGEST_OUTLIER: Final = 256  # times its column's typical weight, since it makes the whole block's codes coarser
+_NORMAL_SQUARES: Final = 2.19  # the mean square of a normal distribution, over its typical value's
+_FLOAT16_BLOCK: Final = 64
+_LONGEST_NORMAL_BLOCK: Final = 512  # of normal weights, which would have three quarters of TF32's error
 _MOST_LOST: Final = 1 / 16  # of all weights
 _CHUNK: Final = 1 << 18  # weights that are looked at together
 
@@ -43,6 +50,7 @@ class ScaledWeights(Blob):
     """
 
     blocks: tuple[int, ...]  # the depth of each, before padding
+    longest_block: int  # that they were cut for
 
     @property
     def panels_start(self) -> int:
@@ -66,6 +74,14 @@ def _equaliser_words(blocks: Sequence[int]) -> int:
     return (sum(blocks) // PANEL + 2) * PANEL
 
 
+def longest_block(blobs: Blobs, product: Contraction) -> int:
+    """TF32 keeps 16-bit weights exact, so we must nearly do so too.
+
+    With a power of two as their scale, only the smallest lose bits. Those of float16 need short blocks for that.
+    """
+    return _FLOAT16_BLOCK if weights.packed(blobs, product).dtype is DType.float16 else LONGEST_BLOCK
+
+
 def packed(
     blobs: Blobs, product: Contraction, blocks: Sequence[int], transform: Callable[[Array], Array] = np.asarray
 ) -> ScaledWeights | None:
@@ -76,11 +92,12 @@ def packed(
 
     def make() -> ScaledWeights | None:
         values = constants.evaluate(product.rhs)
-        equalisers = _equalisers(lambda: (part for _, part in chunks(values)))
+        equalisers = _equalisers(lambda: (part for _, part in chunks(values)), max(blocks))
         if equalisers is None:
             return None
         shape = (batch, start + panels * stride)
-        return ScaledWeights(DType.int32, shape, lambda: produce(equalisers), weights.source_of(product), (*blocks,))
+        source, longest = weights.source_of(product), longest_block(blobs, product)
+        return ScaledWeights(DType.int32, shape, lambda: produce(equalisers), source, tuple(blocks), longest)
 
     def chunks(values: Array) -> Iterator[tuple[int, Array]]:
         for first in range(0, columns, width):
@@ -92,56 +109,56 @@ def packed(
         words[:, :depth] = equalisers.view(np.int32)
         divisors = np.where(equalisers > 0, equalisers, np.float32(1))[..., None]
         for first, part in chunks(constants.evaluate(product.rhs)):
-            own = _in_panels(np.pad(part / divisors, ((0, 0), (0, 0), (0, -part.shape[-1] % PANEL))), blocks)
+            whole = np.pad(part / divisors, ((0, 0), (0, 0), (0, -part.shape[-1] % PANEL)))
+            own = _in_panels(whole, blocks, is_narrow=weights.packed(blobs, product).dtype is not DType.float32)
             words[:, start + first // PANEL * stride :][:, : own.shape[1]] = own
         return words
 
     return blobs.in_layout(product.rhs, ("scaled", len(product.batch), tuple(blocks), transform), make)
 
 
-def _equalisers(parts: Callable[[], Iterable[Array]]) -> Array | None:
+def _equalisers(parts: Callable[[], Iterable[Array]], block: int) -> Array | None:
     """[batch, depth], at most 1. `parts` gives the columns, a few at a time.
 
-    Each column has its own scale, so it gets an equal say, however large its weights are. That takes the columns' sizes
-    with the rows' taken out, and the reverse, so each is estimated from the other in turn.
+    A depth index's size is the square of the mean root of its weights. A plain mean would follow a few huge ones, such
+    as those through which a transformer's largest activations go, and those activations would then swamp their blocks.
     """
-    rows = np.float32(0)
-    largest = np.float32(0)
+    roots, largest = np.zeros(()), np.float32(0)
     for part in parts():
         sizes = np.abs(part)
-        rows, largest = np.maximum(rows, sizes.max(axis=2)), np.maximum(largest, sizes.max())
+        roots, largest = roots + np.sqrt(sizes).sum(axis=2), np.maximum(largest, sizes.max())
     if not _RANGE[0] <= largest <= _RANGE[1]:
         return None
-    is_live = rows > 0
-    for _ in range(2):
-        squares, lost, live = np.float64(0), 0, 0
-        divisors = np.where(is_live, rows, np.float32(1))[..., None]
-        for part in parts():
-            sizes = np.abs(part / divisors)
-            tops = sizes.max(axis=1, keepdims=True)
-            sizes = np.square(sizes / np.where(tops > 0, tops, np.float32(1)))
-            typical = sizes.mean(axis=1, keepdims=True)
-            sizes /= np.where(tops > 0, typical, np.float32(1))
-            squares = squares + sizes.sum(axis=2, dtype=np.float64)
-            counts = (tops > 0).sum(axis=(1, 2))
-            live += int((counts * is_live.sum(axis=1)).sum())
-            lost += int((counts * is_live.sum(axis=1)).sum()) - int(np.count_nonzero(sizes >= _LOST**2))
-        rows = (rows * np.sqrt(squares / np.maximum(squares.max(), 1))).astype(np.float32)
+    is_live = roots > 0
+    rows = np.maximum(np.square(roots / roots.max()), _RANGE[0]).astype(np.float32)
+    live_rows, excess, squares, live, kept = is_live.sum(axis=1), np.ones_like(rows), 0.0, 0, 0
+    for part in parts():
+        sizes = np.abs(part) / rows[..., None]
+        typical = np.square(np.sqrt(sizes).sum(axis=1) / np.maximum(live_rows, 1)[:, None]).astype(np.float32)
+        sizes /= np.where(typical > 0, typical, np.float32(1))[:, None]
+        excess = np.maximum(excess, sizes.max(axis=2) / _LARGEST_OUTLIER)
+        squares += float(np.square(np.minimum(sizes, _LARGEST_OUTLIER)).sum())
+        live, kept = live + int((typical > 0).sum(axis=1) @ live_rows), kept + int(np.count_nonzero(sizes >= _LOST))
     # A weight of zero is there to keep an input out, and a large input would get in through the scale that it shares.
-    if lost > _MOST_LOST * live:
+    if live - kept > _MOST_LOST * live:
         return None
-    exponents = np.frexp(rows / rows.max())[1] - 1
-    return np.where(is_live, np.ldexp(np.float32(1), np.maximum(exponents, -60)), np.float32(0))
+    # A block's norm sets the step of its codes, so heavy tails coarsen the typical weight as a longer block would.
+    if block * squares > _LONGEST_NORMAL_BLOCK * _NORMAL_SQUARES * live:
+        return None
+    rows *= excess
+    return np.where(is_live, np.ldexp(np.float32(1), np.frexp(rows / rows.max())[1] - 1), np.float32(0))
 
 
-def _in_panels(values: Array, blocks: Sequence[int]) -> Array:
+def _in_panels(values: Array, blocks: Sequence[int], *, is_narrow: bool) -> Array:
     """From [batch, depth, whole panels of columns] to [batch, words]."""
     batch, pieces = len(values), []
     for start, size in zip(itertools.accumulate(blocks, initial=0), blocks, strict=False):
         block = values[:, start : start + size]
         norms = np.sqrt(np.square(block, dtype=np.float64).sum(axis=1))
-        least = np.maximum(np.abs(block).max(axis=1) / np.float32(LARGEST_CODE), np.float32(LEAST_SCALE))
-        scales = np.maximum(norms / LARGEST_NORM, least).astype(np.float32)
+        least = np.maximum(np.abs(block).max(axis=1) / np.float32(_LARGEST_CODE), np.float32(LEAST_SCALE))
+        scales = np.maximum(norms / _NORM, least).astype(np.float32)
+        if is_narrow:
+            scales = np.ldexp(np.float32(1), np.frexp(scales)[1])
         codes = np.zeros((batch, padded(size), block.shape[-1]), np.int32)
         codes[:, :size] = np.rint(block / scales[:, None])
         pieces += [scales[:, None].view(np.int32), codes[:, 0::2] & 0xFFFF | codes[:, 1::2] << 16]

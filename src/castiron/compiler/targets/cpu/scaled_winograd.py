@@ -6,7 +6,7 @@ from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.contraction import Contraction
 from castiron.compiler.schedule.commands import Blobs
 from castiron.compiler.schedule.schedule import Unit
-from castiron.compiler.symbolic import ONE, Expr, ceildiv, minimum
+from castiron.compiler.symbolic import ONE, Expr, ceildiv, equal, minimum, select
 from castiron.compiler.targets.cpu import scaled_weights
 from castiron.compiler.targets.cpu.depth import Depth
 from castiron.compiler.targets.cpu.micro_kernels import choose_micro_kernel
@@ -14,16 +14,15 @@ from castiron.compiler.targets.cpu.partition import Partition
 from castiron.compiler.targets.cpu.scaled_rows import GROUP, ScaledRows
 from castiron.compiler.targets.cpu.scaled_weights import ScaledWeights, padded, panel_words
 from castiron.compiler.targets.cpu.task import Task
-from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums, row_table
+from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums, register_tiles, row_table
 from castiron.compiler.targets.cpu.winograd import PLACES, Patches, transformed_weights
 from castiron.compiler.targets.panels import PANEL, Right
 from castiron.format.dtypes import DType
 
 _LONGEST_BLOCK: Final = 128  # half the usual, since the transforms make the error two thirds larger
 _FEWEST_FILTERS: Final = 24  # fewer do not repay the conversion
-_BLOCK_VALUES: Final = 1 << 13  # patches times channels in a task
-_MOST_PATCHES: Final = 48
 _FEWEST_PATCHES: Final = 24  # that are worth a pass over all the weights
+_MOST_PATCHES: Final = 36  # more gain nothing, and take more scratch memory
 
 
 class Weights(ScaledWeights):
@@ -49,9 +48,8 @@ class ScaledWinogradKernel(Patches):
 
     def __init__(self, b: Task, unit: Unit, product: Contraction, weights: Weights) -> None:
         self.micro, self.weights, self.depth = choose_micro_kernel(b.level, DType.int16), weights, _depth_of(product)
-        block = min(max(_BLOCK_VALUES // int(product.depth[-1]), _FEWEST_PATCHES + GROUP), _MOST_PATCHES)
-        super().__init__(b, unit, self.micro.tile(b.level, product.columns), block, GROUP)
-        self.left = ScaledRows(b, block, weights.blocks)
+        super().__init__(b, unit, self.micro.tile(b.level, product.columns), _MOST_PATCHES, GROUP)
+        self.left = ScaledRows(b, self.block, weights.blocks)
         self.place_codes = sum(map(padded, self.depth.sizes))
 
     def build(self) -> Expr:
@@ -67,12 +65,14 @@ class ScaledWinogradKernel(Patches):
         with part.column_tiles() as column_tile:
             with b.loop(PLACES) as place, part.rows.each_tile() as (number, row, height):
                 start = b.offset(panels, column_tile * tile.panels * stride + place * place_words)
-                ahead = Ahead(
-                    b.offset(start, tile.panels * stride + number * share * (place_words // (2 * PANEL))), stride, share
-                )
+                upcoming = select(equal(place, PLACES - 1), tile.panels * stride - place * place_words, place_words)
+                ahead = Ahead(b.offset(start, upcoming + number * share * (place_words // (2 * PANEL))), stride, share)
                 sums = Sums(b.offset(self.sums, place * self.sums_place + row * tile.columns), tile.columns, 0)
-                size, own_blocks = (height, part.width(column_tile)), (place * blocks, blocks, place * self.place_codes)
-                self.left.multiply(self.micro, tile, size, row, Right(start, stride), sums, ahead, own_blocks)
+                own_blocks = (place * blocks, blocks, place * self.place_codes)
+                with register_tiles(b, self.register_tile, part.width(column_tile)) as (panel, width):
+                    right = Right(start, stride)
+                    operands = right.from_panel(b, panel), sums.from_panel(b, panel), ahead.from_panel(b, panel)
+                    self.left.multiply(self.micro, self.register_tile, (height, width), row, *operands, own_blocks)
             with b.loop(part.rows.count) as slot:
                 self.transform_sums(column_tile, slot)
                 self.epilogue(column_tile, slot)

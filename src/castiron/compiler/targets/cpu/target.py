@@ -94,17 +94,11 @@ class CpuTarget(Target):
         return self.precision != "highest" and is_faster and has_weights
 
     def _weights(self, product: Contraction, run: Run, blobs: Blobs) -> Blob:
-        # A matrix unit would wait for the transforms.
-        is_winograd = not self.level.has_tiles and winograd.applies(product, run.stored)
-        if self._scales(product):
-            if is_winograd and (transformed := scaled_winograd.packed(blobs, product)):
-                return transformed
-            blocks = scaled_gemm.blocks_of(product, run.stored)
-            if blocks and (scaled := scaled_weights.packed(blobs, product, blocks)):
-                return scaled
-        packed = weights.packed(blobs, product)
-        # Narrow weights would grow more than twofold.
-        return winograd.packed(blobs, product) if is_winograd and packed.dtype is DType.float32 else packed
+        plain, scales = weights.packed(blobs, product), self._scales(product)
+        # Narrow weights would grow more than twofold, and a matrix unit would wait for the transforms.
+        if plain.dtype is DType.float32 and not self.level.has_tiles and winograd.applies(product, run.stored):
+            return (scaled_winograd.packed(blobs, product) if scales else None) or winograd.packed(blobs, product)
+        return (scaled_gemm.packed(blobs, product, run.stored) if scales else None) or plain
 
     def _dispatch(self, job: Job, name: str, build: Callable[[Task], Expr]) -> Dispatch:
         """`build` returns the number of tasks."""

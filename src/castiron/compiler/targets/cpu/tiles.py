@@ -1,6 +1,7 @@
 """The register-blocked heart of every product."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -77,6 +78,16 @@ def row_table(b: Task, count: int, stride: int) -> Value:
     for row in range(count):
         b.store(table, row, b.integer(row * stride))
     return table
+
+
+@contextmanager
+def register_tiles(b: Task, tile: Tile, width: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """A loop over those that make up a widened tile, which gives each one's first panel and width."""
+    if width.high <= tile.panels:
+        yield symbolic.ZERO, width
+        return
+    with b.loop(width) as panel:
+        yield panel, symbolic.ONE
 
 
 def cases(b: Task, tile: Tile, size: tuple[Expr, Expr]) -> Iterator[tuple[range, int]]:

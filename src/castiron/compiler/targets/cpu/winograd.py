@@ -27,10 +27,11 @@ from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, Size, Symbol, ceildiv, minimum, select
 from castiron.compiler.targets import weights
 from castiron.compiler.targets.cpu import tiles
+from castiron.compiler.targets.cpu.gemm import epilogue_ways
 from castiron.compiler.targets.cpu.micro_kernels import FMA, Tile
 from castiron.compiler.targets.cpu.partition import Partition, Rows
 from castiron.compiler.targets.cpu.task import Task
-from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
+from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums, register_tiles
 from castiron.compiler.targets.panels import F32, PANEL, Packing, Right
 from castiron.format.dtypes import DType
 
@@ -38,8 +39,9 @@ PLACES: Final = 16
 _CHANNELS: Final = range(16, 1025)  # fewer do not repay the transforms, and more would not stay in cache
 _FEWEST_WEIGHTS: Final = 1024  # channels times filters
 _FEWEST_RESULTS: Final = 36  # in an image; below that, the time goes into reading the larger weights
-_BLOCK_VALUES: Final = 1 << 14  # patches times channels in a task
-_MOST_PATCHES: Final = 64
+_BLOCK_VALUES: Final = 1 << 14  # patches times channels in a task, whose transforms then fit the second cache
+_MOST_PATCHES: Final = 36  # more gain nothing, and take more scratch memory
+_MOST_PANELS: Final = 2  # in a tile, since its sums are kept for all sixteen places
 _LARGEST: Final = 2.0**50  # products of values up to this, and their sums, cannot overflow
 _CHANCE: Final = 128  # times as many small weights as an even spread has; trained ones stay well below that
 
@@ -115,7 +117,8 @@ class Patches:
         """A task has up to `block` patches, and `inputs` holds the transforms of `staged` ones."""
         product = unit.producer
         assert isinstance(product, Contraction)
-        self.b, self.unit, self.product, self.tile, self.block = b, unit, product, tile, block
+        self.b, self.unit, self.product, self.register_tile, self.block = b, unit, product, tile, block
+        self.tile = tile = tile.widened(min(int(product.columns) // PANEL, _MOST_PANELS))
         *images, self.height, self.width = product.rows
         self.grid = (*images, ceildiv(self.height, 2), ceildiv(self.width, 2))
         self.patches, self.channels = symbolic.product(self.grid), int(product.depth[-1])
@@ -187,7 +190,9 @@ class Patches:
                 value = b.load(self.results, position * self.tile.columns + column - first)
                 self.unit.store(b, (*outer, row, across, column), value)
 
-            b.for_each(self.product.columns, finish, first, self.tile.columns)
+            b.for_each_interleaved(
+                epilogue_ways(b, self.unit, self.tile), self.product.columns, finish, first, self.tile.columns
+            )
 
 
 class WinogradKernel(Patches):
@@ -232,11 +237,11 @@ class WinogradKernel(Patches):
             with rows.each_tile() as (number, row, height):
                 left = Left(b.offset(self.inputs, place * self.input_place), b.offset(row_offsets, row), self.channels)
                 start = b.offset(self.sums, place * self.sums_place + row * self.tile.columns)
+                sums = Sums(start, self.tile.columns, accumulate=0)
                 ahead = Ahead(b.offset(upcoming, number * (self.channels // 2) * step), self.panel_stride, step)
-                size = (height, self.part.width(column_tile))
-                tiles.multiply(
-                    b, FMA, self.tile, size, left, right, Sums(start, self.tile.columns, accumulate=0), ahead
-                )
+                with register_tiles(b, self.register_tile, self.part.width(column_tile)) as (panel, width):
+                    own = right.from_panel(b, panel), sums.from_panel(b, panel), ahead.from_panel(b, panel)
+                    tiles.multiply(b, FMA, self.register_tile, (height, width), left, *own)
 
     def _plain_results(self, column_tile: Expr, slot: Expr) -> None:
         """Where the transforms would take one infinity from another. The weights are transformed back."""
