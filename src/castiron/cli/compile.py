@@ -57,7 +57,7 @@ def _parse_kernels(
     type=click.Choice(["highest", "high", "medium"]),
     default="highest",
     show_default=True,
-    help="Of float32 products, on targets with matrix units.",
+    help="Of float32 products. high is faster on x86, with no more error than TF32.",
 )
 @options.dims
 @options.shapes
