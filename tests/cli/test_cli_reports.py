@@ -69,14 +69,14 @@ def test_the_profile_counts_the_weights_of_few_bits_once(rows):
 
 
 def test_the_profile_adds_up_the_turns_of_a_loop():
-    path = build("""g (int64 turns, float[8, 8] x) => (float[8, 8] y) {
-        y = Loop(turns, , x) <body = step (int64 i, bool go, float[8, 8] a) => (bool on, float[8, 8] b) {
+    path = build("""g (int64 turns, float[80, 80] x) => (float[80, 80] y) {
+        y = Loop(turns, , x) <body = step (int64 i, bool go, float[80, 80] a) => (bool on, float[80, 80] b) {
             on = Identity(go)
             b = MatMul(a, x)
         }>
     }""")
     commands = report("bench", path, "--seconds", 0, "--profile", "-i", "turns=5")["profile"]
-    assert sum(each["operations"] for each in commands) == 5 * 2 * 8**3
+    assert sum(each["operations"] for each in commands) == 5 * 2 * 80**3
 
 
 def test_a_second_profile_starts_from_zero():

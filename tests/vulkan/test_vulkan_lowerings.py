@@ -1,5 +1,6 @@
 """The lowerings that have several methods, at sizes that reach each of them."""
 
+from tests.compiler.graph import test_small_loops as loops
 from tests.compiler.ops.test_ranking import check_suppression, check_top_k
 from tests.compiler.ops.test_separable_pools import WINDOWS, check_pools
 
@@ -14,3 +15,8 @@ def test_suppression():
 
 def test_pools():
     check_pools(WINDOWS["grouped"], [0, 1, 2, 3], "vulkan", device="vulkan")
+
+
+def test_small_loops(tmp_path):
+    loops.check(loops.CELL, loops.cell_calls(), tmp_path, "vulkan", target="vulkan")
+    loops.check(loops.SWAPPING, loops.swapping_calls(), tmp_path, "vulkan", target="vulkan")

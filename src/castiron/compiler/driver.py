@@ -105,6 +105,7 @@ def _sizes(
 def _lower(name: str, model: ir.Model, settings: Settings) -> tuple[Export, Schedule]:
     grows = settings.optimize and all(target.grows_state_in_place for target in settings.targets)
     walker = GrowingWalker(settings.custom_ops, settings.lowerings, settings.state if grows else {})
+    walker.scope.fuses = settings.optimize
     export, scope = walker.lower_export(name, model, settings.dims, settings.shapes), walker.scope
     homes = {tensor: blocks[-1] for tensor, blocks in scope.homes.items()}
     return export, Schedule(name, scope.root, homes, scope.needs, scope.slots, fuses=settings.optimize)

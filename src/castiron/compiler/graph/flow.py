@@ -185,7 +185,11 @@ def with_known_rank(node: Node, x: Container, lower: Callable[[Tensor], Results]
 class Iteration:
     carried: Sequence[Item]
     rows: Sequence[Item] = ()  # each is added to a result of its own
-    proceed: Expr = symbolic.ONE
+    proceed: Tensor | None = None  # one boolean, unless only the number of trips ends the loop
+
+
+def counter_below(scope: Scope, trips: Expr | None) -> Symbol:
+    return scope.symbol() if trips is None else symbolic.symbol(scope.symbol().name, extent=trips)
 
 
 def loop(
@@ -194,13 +198,14 @@ def loop(
     start: Expr,
     initial: Sequence[Item],
     body: Callable[[Expr, list[Item]], Iteration],
-    name: str = "loop",
+    name: str | None = "loop",
     *,
     stacks: bool = True,
 ) -> tuple[list[Item], list[Item]]:
     """The last of the carried values, and the rows: stacked, or else as sequences. `trips` must not be negative.
 
     The body is lowered for the initial shapes, and again with less known of them until it keeps what it was given.
+    The node remembers the outcome under `name`, if there is one.
     """
     scope = node.scope
 
@@ -209,13 +214,14 @@ def loop(
 
     # Each try at an outer loop starts where the last one ended, or nested loops would take exponential time.
     types = [type_of(item) for item in initial]
-    earlier: list[Type] = node.onnx.meta.get(name, types)
+    earlier: list[Type] = node.onnx.meta.get(name, types) if name else types
     types = widened(types, (old.without(old.symbols - new.symbols) for old, new in zip(earlier, types, strict=True)))
-    counter = scope.symbol() if trips is None else symbolic.symbol(scope.symbol().name, extent=trips)
+    counter = counter_below(scope, trips)
     while True:
         checkpoint, carried = scope.checkpoint(), [Slot(node.where) for _ in types]
         with scope.nested() as block:
             step = body(counter.expr, [item_in(scope, slot, known) for slot, known in zip(carried, types, strict=True)])
+            proceed = symbolic.ONE if step.proceed is None else node.integer(step.proceed)
             rows = [Slot(node.where) for _ in step.rows]
             grown = [
                 call(scope, "sequence_insert", slot, row, counter.expr)
@@ -227,11 +233,12 @@ def loop(
         if types == assumed:
             break
         scope.roll_back(checkpoint)
-    node.onnx.meta[name] = types
+    if name:
+        node.onnx.meta[name] = types
     first = (*map(scope.slot_of, initial), *(call(scope, "sequence_make") for _ in rows))
     results = tuple(Slot(node.where) for _ in first)
-    scope.emit(plan.Loop(counter, trips, start, first, (*carried, *rows), block, step.proceed, results))
-    count = symbolic.select(start, trips, 0) if trips is not None and step.proceed == 1 else None
+    scope.emit(plan.Loop(counter, trips, start, first, (*carried, *rows), block, proceed, results))
+    count = symbolic.select(start, trips, 0) if trips is not None and proceed == 1 else None
     collected: list[Item] = []
     for slot, row in zip(results[len(types) :], (type_of(each).without(inner) for each in step.rows), strict=True):
         if row.kinds:

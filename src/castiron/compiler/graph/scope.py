@@ -55,6 +55,7 @@ class Scope:
         self.needs: dict[tuple[Block, int], list[Tensor]] = {}  # by a block and the step's position in it
         self.slots: dict[Tensor, Slot] = {}
         self.homes: dict[Tensor, tuple[Block, ...]] = {}  # in program order, with the blocks around each
+        self.fuses = True  # whether a lowering may put several nodes into one kernel
         self.source = ""  # the node that is being lowered
         self.broadcasts: dict[Expr, frozenset[Expr]] = {}  # the sizes that met to give a size
         self._known: ChainMap[Hashable, Any] = ChainMap()

@@ -21,6 +21,7 @@ from castiron.format.dtypes import DType
 from castiron.format.native import ALIGNMENT, Fault
 
 _MOST_LOADS: Final = 4  # of whole vectors, in the place of one gather
+_REGISTERS: Final = 4  # as many as the cycles that an addition takes
 
 
 class NotVectorizableError(Exception):
@@ -88,6 +89,10 @@ class Builder(Arithmetic):
         if value.expr is not None:
             return value.expr
         return self._symbol(value, INT64_MIN).expr if below is None else self._symbol(value, extent=expr(below)).expr
+
+    def bind(self, symbol: Symbol, value: Size) -> None:
+        """From here on the kernel computes this symbol itself, where the host would otherwise pass it."""
+        self._bound[symbol] = self.computed(self.integer(value))
 
     def _atom(self, atom: Atom) -> Value:
         if atom.symbols.isdisjoint(self._bound):
@@ -221,6 +226,15 @@ class Builder(Arithmetic):
             tail = self.computed(self.condition(symbolic.less(lanes.position, extent))) if partial else None
         with self._running(replace(lanes, tail=tail)):
             yield index.expr
+
+    @contextmanager
+    def widened(self, extent: Size) -> Iterator[None]:
+        """Vectors span several registers if `extent` fills those, so that a running total has independent parts."""
+        narrow = self.width
+        if narrow > 1 and expr(extent).low >= narrow * _REGISTERS:
+            self.width *= _REGISTERS
+        yield
+        self.width = narrow
 
     def for_each(
         self, extent: Size, body: Callable[[Expr], object], first: Size = 0, count: Size | None = None

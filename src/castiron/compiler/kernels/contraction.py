@@ -37,6 +37,11 @@ class Contraction(Tensor):
     def traced(self, b: KernelBuilder, index: Index) -> Value:
         return b.opaque("contract", self.dtype, *(read.tensor.load(b, read.index) for read in self.reads))
 
+    def as_reduction(self) -> Reduction:
+        """The same floats as plain sums, for where tiles would not pay."""
+        rhs = self.rhs if self.rhs.constant_size is None else views.copy(self.rhs)
+        return _sum_of_products(self.lhs, rhs, len(self.batch), self.order)
+
 
 def contract(lhs: Tensor, rhs: Tensor, batch_rank: int = 0, *, grouped: bool = False) -> Tensor:
     """In the operands' compute type, but uint8 times int8 gives int32. Other types get a plain reduction.
@@ -50,12 +55,18 @@ def contract(lhs: Tensor, rhs: Tensor, batch_rank: int = 0, *, grouped: bool = F
         return Contraction(lhs, rhs, batch_rank, grouped=grouped)
     if has_weights:
         rhs = views.copy(rhs, (rhs.rank - 1, *range(rhs.rank - 1)) if is_narrow else None)
+    rank = lhs.rank - len(depth) + 1
+    return _sum_of_products(lhs, rhs, batch_rank, _order(rank, batch_rank, grouped=grouped))
+
+
+def _sum_of_products(lhs: Tensor, rhs: Tensor, batch_rank: int, order: tuple[int, ...]) -> Reduction:
+    depth, columns = rhs.shape[batch_rank:-1], rhs.shape[-1]
 
     def term(b: KernelBuilder, index: Index, position: Index) -> Value:
         return lhs.load(b, (*index[:-1], *position)) * rhs.load(b, (*index[:batch_rank], *position, index[-1]))
 
     result = Reduction(lhs.dtype, (*lhs.shape[: lhs.rank - len(depth)], columns), depth, "sum", term)
-    result.order = _order(result.rank, batch_rank, grouped=grouped)
+    result.order = order
     return result
 
 

@@ -114,6 +114,14 @@ class KernelBuilder(Builder):
         self.writes: Collection[Tensor] = ()  # what may change between two reads
         self._given: Mapping[Tensor, Value] = {}
         self._inlined: Collection[Tensor] = ()
+        self._stand_ins: Mapping[Tensor, Tensor] = {}
+
+    @contextmanager
+    def standing_in(self, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        """Reads of each key go to the memory of its value."""
+        outer, self._stand_ins = self._stand_ins, stand_ins
+        yield
+        self._stand_ins = outer
 
     @contextmanager
     def given(self, values: Mapping[Tensor, Value], through: Collection[Tensor] = ()) -> Iterator[None]:
@@ -131,8 +139,8 @@ class KernelBuilder(Builder):
     def read(self, tensor: Tensor, index: Index) -> Value:
         if tensor in self._given:
             return self._given[tensor]
-        if tensor in self.writes:
-            return self.fetch(tensor, index)
+        if tensor in self.writes or tensor in self._stand_ins:
+            return self.fetch(self._stand_ins.get(tensor, tensor), index)
         key = (tensor, index, self._lanes.masks, self._lanes.tail, id(self._given) if self._given else None)
         value: Value | None = self._known.get(key)
         if value is None:

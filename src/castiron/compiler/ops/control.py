@@ -1,12 +1,12 @@
 """Operators that hold graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import onnx_ir as ir
 
 from castiron.compiler import symbolic
-from castiron.compiler.graph import flow
+from castiron.compiler.graph import flow, small_loops
 from castiron.compiler.graph.flow import Iteration, Results
 from castiron.compiler.graph.node import Node
 from castiron.compiler.graph.scope import Item
@@ -27,10 +27,20 @@ def subgraph(node: Node, name: str, inputs: int, outputs: int) -> ir.Graph:
     return graph
 
 
+def _condition(node: Node, item: Item) -> Tensor:
+    if not isinstance(item, Tensor) or item.dtype is not DType.bool:
+        node.fail(f"a condition is {flow.type_of(item)}, where a boolean tensor of a known rank is needed")
+    return item
+
+
 def _truth(node: Node, condition: Item) -> Expr:
-    if not isinstance(condition, Tensor) or condition.dtype is not DType.bool:
-        node.fail(f"a condition is {flow.type_of(condition)}, where a boolean tensor of a known rank is needed")
-    return node.integer(condition)
+    return node.integer(_condition(node, condition))
+
+
+def _looping(body: ir.Graph) -> Callable[..., tuple[list[Item], list[Item]]]:
+    """A body is lowered once more to see whether a kernel can run it, so those that cannot be small are spared that."""
+    is_plain = all(each.type is not ir.AttributeType.GRAPH for inner in body for each in inner.attributes.values())
+    return small_loops.loop if is_plain and len(body) <= small_loops.MOST_TENSORS else flow.loop
 
 
 @lowering("If")
@@ -103,11 +113,11 @@ def loop(node: Node, trips: Tensor | None = None, condition: Tensor | None = Non
     def iteration(counter: Expr, values: list[Item]) -> Iteration:
         control = views.vector([counter], shape=counter_shape), views.filled(DType.bool, condition_shape, 1)
         proceed, *results = node.lower_graph(body, [*control, *carried.all(values)])
-        return Iteration(carried.changing(results), [results[i] for i in scans], _truth(node, proceed))
+        return Iteration(carried.changing(results), [results[i] for i in scans], _condition(node, proceed))
 
     limit = None if trips is None else symbolic.maximum(node.integer(trips), 0)
     start = symbolic.ONE if condition is None else _truth(node, condition)
-    last, stacked = flow.loop(node, limit, start, carried.changing(initial), iteration)
+    last, stacked = _looping(body)(node, limit, start, carried.changing(initial), iteration)
     by_position = dict(zip(scans, stacked, strict=True))
     return [*carried.all(last), *map(by_position.get, range(count, len(node.onnx.outputs)))]
 
@@ -160,7 +170,7 @@ def _scan(
         results = node.lower_graph(body, [*carried.all(values), *rows])
         return Iteration(carried.changing(results), results[len(states) :])
 
-    last, stacked = flow.loop(node, length, symbolic.ONE, carried.changing(states), iteration)
+    last, stacked = _looping(body)(node, length, symbolic.ONE, carried.changing(states), iteration)
     tensors = [x for x in stacked if isinstance(x, Tensor)]
     if len(tensors) < len(stacked):
         node.fail("the rank of a scan output may change from one iteration to the next")

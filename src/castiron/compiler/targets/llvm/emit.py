@@ -37,7 +37,7 @@ _INTRINSICS: Final = {
     "fma": "fmuladd",
 }
 # A scalar that is masked off is loaded from here, which takes no branch.
-_ZEROS: Final = "@zeros = private unnamed_addr constant [256 x i8] zeroinitializer, align 64"
+_ZEROS: Final = "@zeros = private unnamed_addr constant [512 x i8] zeroinitializer, align 64"
 
 
 def routine_module(routine: Function) -> str:

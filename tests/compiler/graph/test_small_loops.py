@@ -1,0 +1,107 @@
+"""Loops whose rounds run inside one kernel, against ONNX Runtime."""
+
+import signal
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import castiron
+from tests.compiler.graph.running import assert_same, loaded
+from tests.compiler.targets.cpu.small_models import Compiled, model_of, normal
+
+RNG = np.random.default_rng(0)
+
+CELL = model_of(
+    """g (float[b, 40] h, float[t, b, 40] xs) => (last, ys) {
+    last, ys = Scan<num_scan_inputs = 1, scan_input_directions = [1], body = cell (s, x) => (next, y) {
+        p = MatMul(s, w)  q = Add(p, x)  next = Tanh(q)  y = Softmax(next) }>(h, xs) }""",
+    w=normal(RNG, 40, 40) / 12,
+)
+SWAPPING = model_of(
+    """g (int64 trips, bool start, int64[3, 3] a, int64[3, 3] b, int64 end) => (c, d, counters, rows) {
+    c, d, counters, rows = Loop<body = round (int64 i, bool go, x, y) => (on, u, v, j, row) {
+        on = Less(i, end)  u = Transpose(y)  v = Add(x, i)  j = Identity(i)  row = Identity(x) }>(trips, start, a, b)
+}"""
+)
+
+
+def check(model, calls, folder, device="cpu", **options):
+    peer = onnxruntime.InferenceSession(model.SerializeToString())
+    with loaded(model, folder, device, **options) as compiled:
+        for feeds in calls:
+            assert_same(list(compiled.run(feeds).values()), peer.run(None, feeds), atol=1e-5)
+
+
+def cell_calls():
+    """Within one stretch, over several, and with a batch that is left to the host."""
+    return [{"h": normal(RNG, b, 40), "xs": normal(RNG, t, b, 40)} for t, b in ((1, 1), (5, 3), (700, 2), (3, 200))]
+
+
+def swapping_calls():
+    a, b = RNG.integers(9, size=(2, 3, 3))
+    limits = ((1, 9), (7, 3), (3000, 9999), (2**63 - 1, 2500))
+    return [{"trips": np.array(n), "start": np.array(True), "a": a, "b": b, "end": np.array(end)} for n, end in limits]
+
+
+def test_a_recurrent_cell(tmp_path, target):
+    check(CELL, cell_calls(), tmp_path, target=target)
+
+
+def test_states_that_swap_and_a_condition_that_ends_the_loop(tmp_path):
+    check(SWAPPING, swapping_calls(), tmp_path)
+
+
+def test_without_optimisation_the_host_runs_each_round(tmp_path):
+    check(SWAPPING, swapping_calls()[:2], tmp_path, optimize=False, dump=tmp_path / "dump")
+    assert "Output" not in (tmp_path / "dump" / "stages.txt").read_text()
+
+
+def test_no_rounds(tmp_path):
+    feeds = swapping_calls()[0]
+    with loaded(SWAPPING, tmp_path) as model:
+        for change in ({"trips": np.array(0)}, {"trips": np.array(-3)}, {"start": np.array(False)}):
+            expected = [feeds["a"], feeds["b"], np.zeros(0, np.int64), np.zeros((0, 3, 3), np.int64)]
+            assert_same(list(model.run(feeds | change).values()), expected)
+
+
+def counted(body, shape="4", inputs=""):
+    return model_of(f"""g (int64 trips, float[{shape}] x {inputs}) => (y) {{
+        y = Loop<body = round (int64 i, bool go, s) => (on, t) {{ on = Identity(go) {body} }}>(trips, "", x) }}""")
+
+
+def test_a_round_that_would_fail_fails_only_if_it_runs(tmp_path):
+    compiled = Compiled(tmp_path, counted("r = Gather(table, i)  t = Add(s, r)", inputs=", float[n, m] table"))
+    x, table = normal(RNG, 4), normal(RNG, 6, 4)
+    assert_same(compiled.run(trips=6, x=x, table=table), x + table.sum(0))
+    assert_same(compiled.run(trips=0, x=x, table=table[:, :3]), x)
+    with pytest.raises(castiron.Error, match=r"Gather.*out of range"):
+        compiled.run(trips=7, x=x, table=table)
+    with pytest.raises(castiron.Error, match=r"Add.*cannot be broadcast"):
+        compiled.run(trips=1, x=x, table=table[:, :3])
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "is_in_kernel"),
+    [
+        ("4", "t = Mul(s, s)", True),
+        ("n", "t = Mul(s, s)", True),
+        ("100000", "t = Mul(s, s)", False),
+        ("n, 100000", "t = Mul(s, s)", False),
+        ("4", "t = Concat<axis = 0>(s, s)", False),
+        ("4", "t = RandomNormalLike(s)", False),
+        ("4", "r = Range(trips, i, trips)  f = Cast<to = 1>(r)  m = ReduceSum(f)  t = Add(s, m)", False),
+    ],
+)
+def test_large_bodies_and_those_that_need_the_host_stay_there(tmp_path, shape, body, is_in_kernel):
+    assert ("procedure" in Compiled(tmp_path, counted(body, shape)).kernels) == is_in_kernel
+
+
+def test_a_loop_that_never_ends_can_be_interrupted(tmp_path):
+    compiled = Compiled(tmp_path, counted("t = Neg(s)"))
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    with castiron.load(compiled.path) as model:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            model.run({"trips": 2**63 - 1, "x": normal(RNG, 4)})
+    signal.signal(signal.SIGVTALRM, before)
