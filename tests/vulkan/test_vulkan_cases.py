@@ -4,6 +4,7 @@ import pytest
 
 from tests.compiler.graph import test_field_cases
 from tests.compiler.graph.random_graphs import random_case
+from tests.compiler.graph.random_wiring import random_wiring
 from tests.compiler.graph.running import check_case
 from tests.compiler.ops import onnx_cases
 from tests.compiler.ops.test_onnx_cases import all_cases
@@ -44,6 +45,11 @@ def test_operators_with_symbolic_dimensions(part, tmp_path):
 @pytest.mark.parametrize("case", few(test_field_cases.CASES, 5), ids=lambda case: case.name)
 def test_field_case(case, tmp_path):
     check_case(case, tmp_path, "vulkan", "vulkan")
+
+
+@pytest.mark.parametrize("seed", few(range(30), 15))
+def test_random_wiring(seed, tmp_path):
+    check_case(random_wiring(seed), tmp_path, "vulkan", "vulkan")
 
 
 @pytest.mark.parametrize("seed", few(range(60), 12))

@@ -17,8 +17,11 @@ from castiron.compiler.kernel_ir.ir import Function, routines
 from castiron.compiler.ops.registry import Lowering
 from castiron.compiler.schedule import text, verifier
 from castiron.compiler.schedule.commands import THREADS, Blobs
+from castiron.compiler.schedule.copies import elide_copies
 from castiron.compiler.schedule.kernel_cache import StageKey
 from castiron.compiler.schedule.narrowing import narrow
+from castiron.compiler.schedule.overwriting import overwrite_sources
+from castiron.compiler.schedule.parts import write_parts_in_place
 from castiron.compiler.schedule.runs import cut_runs, find_arguments, insert_launches
 from castiron.compiler.schedule.schedule import Run, Schedule
 from castiron.compiler.schedule.stages import fuse_epilogues, group_rows
@@ -27,7 +30,17 @@ from castiron.compiler.symbolic import Symbol
 from castiron.compiler.targets.interface import Dump, SizeFunctions, Target, compile_variant
 from castiron.compiler.targets.workers import Workers
 
-PASSES: Final = (narrow, choose_storage, fuse_epilogues, cut_runs, group_rows, find_arguments)
+PASSES: Final = (
+    narrow,
+    choose_storage,
+    write_parts_in_place,
+    fuse_epilogues,
+    cut_runs,
+    group_rows,
+    find_arguments,
+    elide_copies,
+    overwrite_sources,
+)
 
 
 @dataclass(frozen=True, kw_only=True)

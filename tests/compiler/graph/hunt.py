@@ -1,6 +1,6 @@
 """Tries more seeds than the tests do.
 
-python -m tests.compiler.graph.hunt graphs|folded|networks FIRST_SEED STOP_SEED [--target NAME] [--device NAME] [--show]
+python -m tests.compiler.graph.hunt KIND FIRST_SEED STOP_SEED [--target NAME] [--device NAME] [--show]
 """
 
 import argparse
@@ -12,12 +12,14 @@ import onnx
 
 from tests.compiler.graph.random_graphs import folded_case, random_case
 from tests.compiler.graph.random_networks import random_network
+from tests.compiler.graph.random_wiring import random_wiring
 from tests.compiler.graph.running import check_case
 
 GENERATORS = {
     "graphs": lambda seed: random_case(seed, operators=20),
     "folded": lambda seed: folded_case(seed, operators=20),
     "networks": random_network,
+    "wiring": random_wiring,
 }
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from tests.compiler.graph.random_graphs import folded_case, random_case
 from tests.compiler.graph.random_networks import random_network
+from tests.compiler.graph.random_wiring import random_wiring
 from tests.compiler.graph.running import check_case
 
 
@@ -30,3 +31,8 @@ def test_random_network(seed, tmp_path):
 @pytest.mark.parametrize("seed", range(6, 100))
 def test_random_network_for_each_target(seed, target, tmp_path):
     check_case(random_network(seed), tmp_path, target)
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(each, marks=pytest.mark.slow) for each in range(3, 60))])
+def test_random_wiring(seed, tmp_path):
+    check_case(random_wiring(seed), tmp_path)

@@ -22,7 +22,7 @@ Element: TypeAlias = Callable[["KernelBuilder", Index], Value]
 
 class Tensor:
     # The fields that do not shape a kernel, or that `traced` covers.
-    incidental = frozenset({"name", "source", "size", "static_shape", "reads", "element", "narrowed"})
+    incidental = frozenset({"name", "source", "size", "static_shape", "reads", "element", "narrowed", "location"})
     element: Element | None = None  # its index function, if a reader may compute it by calling one
     reads: tuple[Read, ...] = ()
     cost = 0  # instructions for one element, apart from its reads
@@ -31,6 +31,9 @@ class Tensor:
     narrowed: Element | None = None  # reads it, once only a slice of it is computed
     constant_size: int | None = None  # if `constants.evaluate` can compute it: the most elements that went into it
     evaluated: Array | None = None  # what that gave, if it is small
+    contents: tuple[Placed, ...] = ()  # if it only joins or pads others: each, and where it starts in this one
+    fill: float | Tensor | None = None  # what surrounds its one part, if that is padded
+    location: Placed | None = None  # if it has no memory of its own: the tensor that it lies in, and where
 
     def __init__(self, dtype: DType, shape: Iterable[Size], order: Iterable[int] | None = None) -> None:
         self.dtype = dtype
@@ -46,6 +49,12 @@ class Tensor:
         if self.narrowed is not None and not b.has_at_hand(self):
             return self.narrowed(b, tuple(map(expr, index)))
         return b.read(self, tuple(symbolic.ZERO if n == 1 else expr(i) for i, n in zip(index, self.shape, strict=True)))
+
+    def located(self, index: Index) -> tuple[Tensor, Index]:
+        """Where a stored element is in memory."""
+        if self.location is None:
+            return self, index
+        return self.location.tensor, tuple(i + start for i, start in zip(index, self.location.origin, strict=True))
 
     def known_at(self, index: Index) -> float | None:
         """The element, if it can go into the code as a number."""
@@ -81,6 +90,12 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__} {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Placed:
+    tensor: Tensor
+    origin: Index
 
 
 @dataclass(frozen=True)
@@ -153,7 +168,7 @@ class KernelBuilder(Builder):
         if (known := tensor.known_at(index)) is not None:
             return self.constant(known, formats.compute_type(tensor.dtype))
         if tensor.element is None or not (tensor in self._inlined or self.computes(tensor)):
-            return self.fetch(tensor, index)
+            return self.fetch(*tensor.located(index))
         if self._inlined and tensor not in self._inlined:  # it may read a given tensor at another index
             with self.given({}):
                 return tensor.element(self, index)
@@ -169,6 +184,7 @@ class KernelBuilder(Builder):
         return tensor not in self.stored
 
     def pointer(self, tensor: Tensor) -> Value:
+        assert tensor.location is None
         return self.parameter(tensor, formats.storage_type(tensor.memory_type), is_pointer=True)
 
     def fetch(self, tensor: Tensor, index: Index) -> Value:

@@ -22,7 +22,7 @@ class Output(Tensor):
         return Value(b, formats.compute_type(self.dtype))
 
     def store(self, b: KernelBuilder, index: Iterable[Size], value: Value) -> None:
-        b.write(self, tuple(map(expr, index)), value)
+        b.write(*self.located(tuple(map(expr, index))), value)
 
 
 @dataclass(frozen=True)

@@ -68,19 +68,24 @@ class Pointwise(Tensor):
         self, dtype: DType, shape: Iterable[Size], element: Element, order: Iterable[int] | None = None
     ) -> None:
         super().__init__(dtype, shape, order)
-        self.element: Element = element
-        self.is_pinned = order is not None
         self.index = any_index(self.shape)
+        trace = self.define(element, is_pinned=order is not None)
+        if order is None:
+            self.order = order_after(trace, self.index)
+
+    def define(self, element: Element, *, is_pinned: bool = False) -> Trace:
+        """A pass may call this again, with another way to the same elements."""
+        self.element: Element = element
+        self.is_pinned = is_pinned
         trace = Trace()
         result = element(trace, self.index)
-        assert result.dtype is formats.compute_type(dtype), f"a {dtype} tensor's element is {result.dtype}"
+        assert result.dtype is formats.compute_type(self.dtype), f"a {self.dtype} tensor's element is {result.dtype}"
         self.reads = tuple(trace.reads)
         self.cost = trace.cost(result)
         copies = [read for read, value in trace.reads.items() if value is result and not read.masked]
         self.is_view = len(copies) == len(self.reads) == 1 and not self.cost and not self.is_pinned
-        if order is None:
-            self.order = order_after(trace, self.index)
         self.constant_size = _constant_size(self, self.index, trace, result)
+        return trace
 
     def key(self) -> Hashable:
         """A kernel sees nothing but the index function, whatever else a subclass remembers."""

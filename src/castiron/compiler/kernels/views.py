@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from castiron.compiler import symbolic
 from castiron.compiler.kernel_ir import formats
 from castiron.compiler.kernel_ir.ir import Value
-from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.fusion import KernelBuilder, Placed
 from castiron.compiler.kernels.indexing import Index, flatten, unflatten
 from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.symbolic import Expr, Size, expr
@@ -91,19 +91,29 @@ def broadcast_to(x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 def pad(
-    x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: float | Tensor, order: Sequence[int] | None = None
+    x: Tensor,
+    before: Sequence[Size],
+    after: Sequence[Size],
+    fill: float | Tensor,
+    order: Sequence[int] | None = None,
+    shape: Sequence[Size] | None = None,
 ) -> Tensor:
-    """A tensor to fill with has rank 0 and x's type."""
-
-    def outside(b: KernelBuilder) -> Value:
-        return fill.load(b, ()) if isinstance(fill, Tensor) else b.constant(fill, formats.compute_type(x.dtype))
+    """A tensor to fill with has rank 0 and x's type. Where pads may be negative, `shape` has the checked sizes."""
 
     def element(b: KernelBuilder, index: Index) -> Value:
         source = [i - low for i, low in zip(index, before, strict=True)]
         inside = symbolic.all_of(map(symbolic.within, source, x.shape))
-        return b.choose(inside, lambda: x.load(b, source), lambda: outside(b))
+        return b.choose(inside, lambda: x.load(b, source), lambda: fill_value(b, fill, x.dtype))
 
-    return Pointwise(x.dtype, map(symbolic.total, zip(x.shape, before, after, strict=True)), element, order)
+    sizes = map(symbolic.total, zip(x.shape, before, after, strict=True)) if shape is None else shape
+    padded = Pointwise(x.dtype, sizes, element, order)
+    if all(expr(width).low >= 0 for width in (*before, *after)):
+        padded.contents, padded.fill = (Placed(x, tuple(map(expr, before))),), fill
+    return padded
+
+
+def fill_value(b: KernelBuilder, fill: float | Tensor, dtype: DType) -> Value:
+    return fill.load(b, ()) if isinstance(fill, Tensor) else b.constant(fill, formats.compute_type(dtype))
 
 
 def converted(x: Tensor, dtype: DType) -> Tensor:

@@ -2,11 +2,8 @@
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
-from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels import views
-from castiron.compiler.kernels.fusion import KernelBuilder
-from castiron.compiler.kernels.indexing import Index
-from castiron.compiler.kernels.tensor import Pointwise, Tensor
+from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.ops.axes import by_axis, checked_axes
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.symbolic import Expr
@@ -32,14 +29,8 @@ def pad(
         return views.view(
             x, shape, lambda index: [_source(mode, *each) for each in zip(index, sides, kept, strict=True)]
         )
-    fill = views.filled(x.dtype, (), node.attribute("value", 0)) if value is None else node.scalar(value)
-
-    def element(b: KernelBuilder, index: Index) -> Value:
-        source = [i - low for i, low in zip(index, before, strict=True)]
-        inside = symbolic.all_of(map(symbolic.within, source, x.shape))
-        return b.choose(inside, lambda: x.load(b, source), lambda: fill.load(b, ()))
-
-    return Pointwise(x.dtype, shape, element)
+    fill = node.attribute("value", 0) if value is None else node.scalar(value)
+    return views.pad(x, before, after, fill, shape=shape)
 
 
 def _kept(node: Node, mode: str, size: Expr, before: Expr, after: Expr) -> Expr:

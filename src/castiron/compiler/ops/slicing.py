@@ -7,7 +7,7 @@ from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels import constants, views
-from castiron.compiler.kernels.fusion import KernelBuilder
+from castiron.compiler.kernels.fusion import KernelBuilder, Placed
 from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.procedure import Output, Phase, Procedure
 from castiron.compiler.kernels.tensor import Pointwise, Tensor
@@ -49,10 +49,14 @@ def concat(node: Node, first: Tensor, *others: Tensor) -> Tensor:
         return b.choose(is_before, lambda: element(b, index, low, middle), lambda: element(b, index, middle, high))
 
     is_small = symbolic.product(shape).high <= constants.SMALL
+    result: Tensor
     if len(parts) <= _FEW_PARTS or is_small or all(x.constant_size is not None for x in parts):
-        return Pointwise(first.dtype, shape, element)
-    result = Output(first.dtype, shape, next((x for x in parts if not x.is_row_major), first).order)
-    Procedure([result], *(_copy_into(result, x, axis, start) for x, start in zip(parts, starts, strict=False)))
+        result = Pointwise(first.dtype, shape, element)
+    else:
+        result = Output(first.dtype, shape, next((x for x in parts if not x.is_row_major), first).order)
+        Procedure([result], *(_copy_into(result, x, axis, start) for x, start in zip(parts, starts, strict=False)))
+    corner = (symbolic.ZERO,) * first.rank
+    result.contents = tuple(Placed(x, replaced(corner, axis, start)) for x, start in zip(parts, starts, strict=False))
     return result
 
 

@@ -51,7 +51,13 @@ class Blobs:
 
 
 def command_list(
-    run: Run, dispatches: Sequence[Dispatch], entry: Callable[[Function], int], blobs: Blobs, sizes_name: str
+    run: Run,
+    dispatches: Sequence[Dispatch],
+    entry: Callable[[Function], int],
+    blobs: Blobs,
+    sizes_name: str,
+    *,
+    may_straddle: bool,
 ) -> tuple[CommandList, tuple[Expr, ...], Arena]:
     """The list, the sizes that it needs computed, and its memory plan."""
     arguments = {tensor: ordinal for ordinal, tensor in enumerate(run.arguments)}
@@ -59,7 +65,7 @@ def command_list(
         [x for x in dispatch.operands if isinstance(x, Tensor) and x.constant_size is None and x not in arguments]
         for dispatch in dispatches
     ]
-    arena = plan_memory(temporaries)
+    arena = plan_memory(temporaries, may_straddle=may_straddle)
     sizes: dict[Expr, int] = {}
 
     def number(value: Expr, space: Space = Space.NUMBER) -> Operand:

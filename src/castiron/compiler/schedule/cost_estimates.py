@@ -8,6 +8,7 @@ from castiron.compiler import symbolic
 from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernels.attention import Attention
 from castiron.compiler.kernels.contraction import Contraction
+from castiron.compiler.kernels.procedure import Output
 from castiron.compiler.kernels.rows import StreamedProduct
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.schedule.commands import Dispatch
@@ -29,7 +30,7 @@ def work_of(stage: Stage, dispatches: Sequence[Dispatch]) -> Iterator[Expr]:
     is_busy = symbolic.any_of(symbolic.less(0, result.size) for result in stage.results)
     for dispatch in dispatches:
         yield operations if dispatch is main else symbolic.ZERO
-        yield _traffic(dispatch, stage.units[0].producer) * is_busy
+        yield _traffic(dispatch, stage) * is_busy
 
 
 def _operations(producer: Tensor) -> Expr:
@@ -42,9 +43,15 @@ def _operations(producer: Tensor) -> Expr:
     return symbolic.ZERO
 
 
-def _traffic(dispatch: Dispatch, producer: Tensor) -> Expr:
+def _traffic(dispatch: Dispatch, stage: Stage) -> Expr:
     """Every operand once. Outside products, a table gives no more elements than the variable operands have."""
-    tensors = [x for x in dispatch.operands if isinstance(x, Tensor)]
+    producer = stage.units[0].producer
+    if isinstance(producer, Output) and producer.fill is not None:  # only its border is filled
+        return (producer.size - producer.contents[0].tensor.size) * producer.dtype.itemsize
+    # Of a shared buffer, only the tensors that the stage names count.
+    memories = {x: x.location.tensor if x.location else x for x in (*stage.sources, *stage.results)}
+    operands = (x for x in dispatch.operands if isinstance(x, Tensor))
+    tensors = [x for operand in operands for x in [x for x in memories if memories[x] is operand] or [operand]]
     variable = [x for x in tensors if x.constant_size is None]
     constants = [(x.size, x.dtype.itemsize) for x in tensors if x.constant_size is not None]
     constants += [

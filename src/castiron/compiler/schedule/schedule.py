@@ -31,7 +31,7 @@ class Unit:
             assert isinstance(self.result, Pointwise)
             with b.given({self.producer: value}):
                 value = self.result.element(b, at)
-        b.write(self.result, at, value)
+        b.write(*self.result.located(at), value)
 
 
 @dataclass(eq=False)
@@ -75,6 +75,7 @@ class Schedule:
     fuses: bool
 
     stored: dict[Tensor, str] = field(default_factory=dict)  # what is in memory, sources first, and why
+    joined: list[Output] = field(default_factory=list)  # paddings and concatenations whose parts are written in place
     sole_readers: dict[Tensor, Tensor] = field(default_factory=dict)  # for what just one kernel reads, once
     units: dict[Tensor, Unit] = field(default_factory=dict)  # by their results
     runs: list[Run] = field(default_factory=list)

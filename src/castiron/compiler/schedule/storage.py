@@ -104,11 +104,15 @@ def choose_storage(schedule: Schedule) -> None:
         is_cheap = tensor.cost <= _CHEAP and sum(x.size == tensor.size for x in sources) <= 1
         if is_cheap and all(x in stored and x not in sole_readers for x in sources):
             del stored[tensor]
-    # A temporary keeps the precision that it was computed in, so that results do not depend on what is fused.
     for tensor in stored.keys() - demanded.keys():
-        if isinstance(tensor, Pointwise) and tensor.constant_size is None and tensor.dtype in _HALVES:
-            tensor.memory_type = DType.float32
+        if isinstance(tensor, Pointwise) and tensor.constant_size is None:
+            tensor.memory_type = temporary_type(tensor.dtype)
     schedule.stored, schedule.sole_readers = dict(reversed(stored.items())), sole_readers if schedule.fuses else {}
+
+
+def temporary_type(dtype: DType) -> DType:
+    """A temporary keeps the precision that it was computed in, so that results do not depend on what is fused."""
+    return DType.float32 if dtype in _HALVES else dtype
 
 
 def _cheap_tensors(tensors: list[Tensor]) -> tuple[set[Tensor], set[Tensor]]:

@@ -25,6 +25,8 @@ def stages(schedule: Schedule) -> Iterator[str]:
                 for result in unit.results:
                     yield f"    {_declared(result)}{epilogue} from ({_names(unit.sources)})"
                     yield f"      stored because {schedule.stored[result]}"
+                    if (at := result.location) is not None:
+                        yield f"      at {list(at.origin)} in {_declared(at.tensor)}"
 
 
 def _declared(tensor: Tensor) -> str:

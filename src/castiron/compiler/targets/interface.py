@@ -35,6 +35,7 @@ class Linking(NamedTuple):
 class Target(ABC):
     name: str
     grows_state_in_place = False
+    packs_arena = False  # whether temporaries may overlap in part; Vulkan's driver tells them apart by their starts
     has_profile = False  # whether its runtime times each command, and so wants to know each one's work
     largest_buffer = INT64_MAX  # bytes of constants
 
@@ -94,7 +95,9 @@ def compile_variant(
     dispatches = {run: [each for group in groups for each in group] for run, groups in staged.items()}
     lists, sizes, memory = [], [], []
     for run in runs:
-        commands, needed, arena = command_list(run, dispatches[run], entry, blobs, f"{run.name}.{target.name}.sizes")
+        commands, needed, arena = command_list(
+            run, dispatches[run], entry, blobs, f"{run.name}.{target.name}.sizes", may_straddle=target.packs_arena
+        )
         lists.append(commands)
         memory.append((run.name, arena))
         sizes.append({commands.sizes: needed})

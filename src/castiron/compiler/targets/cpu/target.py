@@ -55,6 +55,7 @@ class CpuTarget(Target):
     base: Level | None = None  # the level that was asked for, if this one may be its refinement
 
     grows_state_in_place = True
+    packs_arena = True
     has_profile = True
 
     def __post_init__(self) -> None:
