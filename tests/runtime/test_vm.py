@@ -264,3 +264,13 @@ def test_random_seeds_follow_the_seed():
     assert len({builtin("random_seed", state=True, seed=seed) for seed in (0, 1, None, None)}) == 4
     assert builtin("random_seed_or", 0, state=True) == 0xE220A8397B1DCDAF >> 1
     assert builtin("random_seed_or", 5, state=True, seed=0) == 0xE220A8397B1DCDAF >> 1
+
+
+def test_a_built_module_without_a_temporary_folder(tmp_path, monkeypatch):
+    builder = castiron.ExecBuilder()
+    with builder.function("main", 1):
+        builder.emit_ret(builder.r(0))
+    module = builder.get()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    with pytest.raises(castiron.LoadError, match="TMPDIR"):
+        castiron.VirtualMachine(module)

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, Protocol, runtime_checkable
 
-from castiron.errors import InputError
+from castiron.errors import InputError, LoadError
 from castiron.format.container import Container, naming, open_container
 from castiron.format.signatures import ANY, Signature
 from castiron.runtime.constants import BufferReport
@@ -40,9 +40,13 @@ class VirtualMachine:
         with contextlib.ExitStack() as stack:
             if isinstance(module, BuiltModule):
                 # Through a file, so that there is one way of loading, and a built module runs as a saved one does.
-                file = stack.enter_context(tempfile.TemporaryFile())
-                module.write(file)
-                file.flush()
+                try:
+                    file = stack.enter_context(tempfile.TemporaryFile())
+                    module.write(file)
+                    file.flush()
+                except OSError as error:
+                    fix = "name a folder with room in TMPDIR, or save the module and load that file"
+                    raise LoadError(f"cannot set the module aside: {error.strerror}", fix=fix) from error
                 container = Container(file.fileno(), always_map=constants == "map")
                 verify = False  # it has only just been written
             else:
