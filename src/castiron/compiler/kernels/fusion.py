@@ -27,7 +27,7 @@ class Tensor:
     reads: tuple[Read, ...] = ()
     cost = 0  # instructions for one element, apart from its reads
     is_view = False  # its elements are another tensor's, unchanged
-    is_compressed = False  # weights that are decoded wherever they are read, so that they stay small
+    is_compressed = False  # it is decoded wherever it is read, so that it stays small in memory
     narrowed: Element | None = None  # reads it, once only a slice of it is computed
     constant_size: int | None = None  # if `constants.evaluate` can compute it: the most elements that went into it
     evaluated: Array | None = None  # what that gave, if it is small
@@ -173,6 +173,10 @@ class KernelBuilder(Builder):
             with self.given({}):
                 return tensor.element(self, index)
         return tensor.element(self, index)
+
+    def look_up(self, table: Tensor, code: Value) -> Value:
+        """In a constant table of 256 bytes."""
+        return table.load(self, [self.index(code, below=256)])
 
     def opaque(self, op: str, dtype: DType, *operands: Value) -> Value:
         """In a trace, stands for what a target's schedule does with these values."""

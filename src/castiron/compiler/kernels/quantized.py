@@ -86,6 +86,7 @@ class Dequantized(Pointwise):
             codes.values.shape,
             lambda b, index: b.convert(codes.load(b, index), wide) * b.convert(scale.load(b, index), wide),
         )
+        self.is_compressed = self.constant_size is None
 
 
 def recognise(x: Tensor) -> Scaled | None:

@@ -50,7 +50,7 @@ def convolve(node: Node, x: Tensor, weights: Tensor, padding: Tensor | None = No
     def tap(output: Index, offset: Index) -> list[Expr]:
         return [o * s + k * d for o, s, k, d in zip(output, window.strides, offset, window.dilations, strict=True)]
 
-    is_depthwise = channels == 1 and groups > 1 and per_group.high <= _FEW_FILTERS
+    is_depthwise = channels == 1 and groups > 1 and (per_group.high <= _FEW_FILTERS or x.dtype.kind != "f")
     if is_depthwise and per_group != 1:
         x = _repeated(x, per_group)
     source = _channels_last(x, window, padding)
@@ -58,9 +58,10 @@ def convolve(node: Node, x: Tensor, weights: Tensor, padding: Tensor | None = No
         taps = views.copy(weights, (1, *range(2, x.rank), 0))
 
         def term(b: KernelBuilder, index: Index, offset: Index) -> Value:
-            return source.load(b, (*index[:2], *tap(index[2:], offset))) * taps.load(b, (index[1], 0, *offset))
+            value, weight = source.load(b, (*index[:2], *tap(index[2:], offset))), taps.load(b, (index[1], 0, *offset))
+            return b.convert(value, weight.dtype) * weight  # a quantized input stays in bytes
 
-        return Reduction(x.dtype, shape, kernel, "sum", term)
+        return Reduction(weights.dtype, shape, kernel, "sum", term)
     if groups > 1 and x.dtype.kind == "f" and channels == per_group and channels.constant in _TINY_GROUPS:
         members = views.copy(weights, (*range(1, x.rank), 0))
 

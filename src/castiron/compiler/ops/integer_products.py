@@ -21,6 +21,7 @@ MatMul: TypeAlias = Callable[[Node, Tensor, Tensor], Tensor]
 Convolve: TypeAlias = Callable[[Node, Tensor, Tensor, Tensor | None], Tensor]
 
 _DEEPEST_EXACT_SUM: Final = (2**31 - 1) // 255**2
+_DEEPEST_EXACT_FLOAT_SUM: Final = 2**24 // 255**2
 
 
 def matmul(node: Node, a: Codes, b: Codes, multiply: MatMul) -> Tensor:
@@ -35,11 +36,14 @@ def matmul(node: Node, a: Codes, b: Codes, multiply: MatMul) -> Tensor:
 
 
 def convolution(node: Node, x: Codes, weights: Codes, convolve: Convolve) -> Tensor:
-    """The input has one zero point, and the weights at most one for each filter."""
+    """The input has one zero point, and the weights at most one for each filter. The sums are int32 or float32."""
     groups, rank = node.attribute("group", 1), x.values.rank
     if groups > 1 and weights.values.shape[1] == 1:  # too shallow for a matrix product
-        return convolve(node, x.centred(), weights.centred(), None)
+        return _depthwise(node, x, weights, convolve)
     x, weights = x.as_type(DType.uint8), weights.as_type(DType.int8)
+    if x.values.is_row_major and x.values.cost and x.values.shape[1] != 1:
+        # It is quantized in vectors along its rows, before its bytes are moved one by one to where channels are last.
+        x = Codes(views.copy(x.values), x.zero)
     padding = views.converted(node.scalar(x.zero), DType.uint8)
     result = convolve(node, x.values, weights.values, padding)
     if not _is_zero(node, x.zero):
@@ -50,6 +54,18 @@ def convolution(node: Node, x: Codes, weights: Codes, convolve: Convolve) -> Ten
         by_filter = views.view(sums, result.shape, lambda i: (i[0], i[1] // per_group, *i[2:]))
         result = _less_product(node, result, _by_channel(weights.zero), by_filter)
     return result
+
+
+def _depthwise(node: Node, x: Codes, weights: Codes, convolve: Convolve) -> Tensor:
+    """The input stays in bytes. A float32 holds a short sum exactly, and adds a product in one instruction."""
+    is_short = symbolic.product(weights.values.shape[1:]).high <= _DEEPEST_EXACT_FLOAT_SUM
+    x, dtype = x.as_type(DType.uint8), DType.float32 if is_short else DType.int32
+    padding = views.converted(node.scalar(x.zero), DType.uint8)
+    result = convolve(node, x.values, views.converted(weights.centred(), dtype), padding)
+    if _is_zero(node, x.zero):
+        return result
+    sums = _by_channel(_sum(weights.centred(), range(1, x.values.rank)))
+    return _less_product(node, result, views.converted(x.zero, dtype), views.converted(sums, dtype))
 
 
 def dequantized_matmul(node: Node, a: Tensor, b: Tensor, multiply: MatMul) -> Tensor | None:
@@ -73,11 +89,7 @@ def dequantized_convolution(node: Node, x: Tensor, weights: Tensor, convolve: Co
 def rescaled(node: Node, sums: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """Integer sums times both operands' scales, as float32."""
     first, second = (views.converted(scale, DType.float32) for scale in (first, second))
-
-    def scaled(total: Value, a: Value, b: Value) -> Value:
-        return total.builder.convert(total, DType.float32) * (a * b)
-
-    return node.pointwise(scaled, sums, first, second, dtype=DType.float32)
+    return _with_product(node, Value.__mul__, views.converted(sums, DType.float32), first, second)
 
 
 def _operands(a: Tensor, a_axes: Sequence[int], b: Tensor, depth: Sequence[int]) -> tuple[Scaled, Scaled] | None:
@@ -105,7 +117,14 @@ def _sum(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _less_product(node: Node, total: Tensor, zero: Tensor, sums: Tensor) -> Tensor:
-    return node.pointwise(lambda value, a, b: value - a * b, total, zero, sums)
+    return _with_product(node, Value.__sub__, total, zero, sums)
+
+
+def _with_product(node: Node, combine: Callable[[Value, Value], Value], x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A product of constants is taken at compile time. Any other is not worth a kernel of its own."""
+    if a.constant_size is not None and b.constant_size is not None:
+        return node.pointwise(combine, x, node.pointwise(Value.__mul__, a, b))
+    return node.pointwise(lambda value, first, second: combine(value, first * second), x, a, b)
 
 
 def _by_channel(by_filter: Tensor) -> Tensor:

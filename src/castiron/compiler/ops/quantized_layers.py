@@ -209,7 +209,7 @@ def convolution_integer(
     node.require_rank(weights, x.rank, x.rank)
     source = Codes.of(x, None if x_zero is None else for_all(node, x_zero, x.rank))
     filters = Codes.of(weights, None if weights_zero is None else along(node, weights_zero, weights, 0))
-    return integer_products.convolution(node, source, filters, convolve)
+    return views.converted(integer_products.convolution(node, source, filters, convolve), DType.int32)
 
 
 @lowering("QLinearConv")

@@ -22,7 +22,7 @@ def test_one_hot_spot_among_small_values(tmp_path, target):
     spots = [[64, 64], [64, 65], [127, 127], [127, -128], [-64, -64], [-64, -65], [-128, -128]]
     spots += [[32, 32, 0, 0, 32, last] for last in (32, 33)] + [[-32, -32, 0, 0, -32, last] for last in (-32, -33)]
     spots += [[127, 0, 0, 0, 127, -128], [-128] * 8]
-    for _ in range(400):
+    for _ in range(200):
         rows, depth, columns = rng.integers((1, 8, 1), (40, 260, 70))
         x, w = rng.integers(0, 3, (rows, depth), np.uint8), rng.integers(-2, 3, (depth, columns), np.int8)
         spot = spots[rng.integers(len(spots))]

@@ -17,6 +17,7 @@ class Accesses(Trace):
     def __init__(self, b: KernelBuilder) -> None:
         super().__init__(lambda tensor: tensor not in b.stored)
         self.offsets: list[tuple[Tensor, Expr]] = []
+        self.writes_bytes = False  # it takes four vectors of results to fill a register with them
 
     def fetch(self, tensor: Tensor, index: Index) -> Value:
         self.offsets.append((tensor, tensor.offset(index)))
@@ -24,12 +25,13 @@ class Accesses(Trace):
 
     def write(self, tensor: Tensor, index: Index, value: Value) -> None:
         self.offsets.append((tensor, tensor.offset(index)))
-        self.computed(value)
+        self.writes_bytes |= self.computed(value).dtype.bits == 8
 
     def ways(self, position: Expr) -> int:
         """How many vectors along this position are worth interleaving."""
         is_plain = position != 0 and not self.strided(position) and not any(each.bodies for each in self.body)
-        return MOST_WAYS if is_plain and sum(each.op == "fma" for each in self.body) >= _LONG_CHAIN else 1
+        is_long = sum(each.op == "fma" for each in self.body) >= _LONG_CHAIN
+        return MOST_WAYS if is_plain and (is_long or self.writes_bytes) else 1
 
     def strided(self, position: Expr) -> int:
         """How many of the accesses would be gathers or scatters in a vector along this position."""

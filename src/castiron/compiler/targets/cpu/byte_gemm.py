@@ -3,7 +3,7 @@
     for each block of the depth:
         find the largest left value at each of its indices
         for each tile of columns:
-            plan which steps of its panels cannot saturate
+            plan which steps of its panels cannot saturate, and if few are safe, widen both operands to 16 bits
             for each band of rows:
                 sums += left[rows, block] @ right[block, columns], and after the last block, the epilogue
 
@@ -15,19 +15,23 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.host.plan import Blob
+from castiron.compiler.kernel_ir.builder import Variable
 from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, ceildiv, minimum
 from castiron.compiler.targets.cpu import prefetch
-from castiron.compiler.targets.cpu.byte_tiles import Plans, tile_rows
+from castiron.compiler.targets.cpu.byte_tiles import Plans, Widened, tile_rows
 from castiron.compiler.targets.cpu.gemm import ROW_BLOCK, GemmKernel
 from castiron.compiler.targets.cpu.micro_kernels import Tile
 from castiron.compiler.targets.cpu.partition import Partition
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Left, Sums
-from castiron.compiler.targets.panels import PANEL
+from castiron.compiler.targets.panels import PANEL, Right
+from castiron.format.dtypes import DType
 from castiron.format.levels import Level
 
-_BAND: Final = 16  # rows, whose sums stay in the first cache until their epilogue
+_USUAL_PANELS, _MOST_PANELS = 4, 6  # in a tile of columns
+_FEWEST_WIDENED_ROWS: Final = 12  # that repay the widening of the weights
+_BAND: Final = 24  # rows, whose sums stay in the first cache until their epilogue
 _COLUMN_BLOCK: Final = 256  # where the sums must be kept from one block of the depth to the next
 _MOST_FETCHED: Final = 64 * PANEL  # words at once, which a core can wait for without stopping
 
@@ -39,9 +43,15 @@ def suits(level: Level) -> bool:
 class ByteGemmKernel(GemmKernel):
     def __init__(self, b: Task, unit: Unit, weights: Blob | None) -> None:
         super().__init__(b, unit, weights)
-        self.tile = self.register_tile = Tile(tile_rows(b.level), 1)
-        self.widen_tile(minimum(self.total_depth, self.block_depth) * PANEL)
+        self.tile = self.register_tile = Tile(tile_rows(b.level), self._tile_panels())
         self.tiles_per_task = _COLUMN_BLOCK // self.tile.columns
+        self.plans = Plans(b, self.tile.panels, self.block_steps)
+        self.widened = Widened(b, _BAND, self.tile.panels, self.block_steps)
+
+    def _tile_panels(self) -> int:
+        """A band is widened for each tile, and an epilogue gains from long runs of columns."""
+        panels = ceildiv(self.product.columns, PANEL).high
+        return max(panels, 1) if panels <= _MOST_PANELS else _USUAL_PANELS
 
     def build(self) -> Expr:
         """Gives the number of tasks."""
@@ -50,26 +60,43 @@ class ByteGemmKernel(GemmKernel):
         self.part = part = Partition.by_columns(b, self.product, tile, self.rows, ROW_BLOCK, most_tiles)
         row_offsets, count = self._row_offsets(part.rows), part.rows.count
         all_sums = b.scratch(self.micro.accumulator, self.tiles_per_task * ROW_BLOCK * tile.columns)
-        plans, bands = Plans(b, tile.panels, self.block_steps), b.named(ceildiv(count, _BAND))
+        bands = b.named(ceildiv(count, _BAND))
         with b.loop(self.depth.blocks) as number:
             block, is_last = self.depth.block(number), symbolic.equal(number, self.depth.blocks - 1)
             left = Left(self._left(block, part.rows), row_offsets, block.length, block.segments, block.segment_stride)
-            plans.measure(left, count)
-            share = b.named(minimum(ceildiv(block.size // self.micro.depth, bands) * PANEL, _MOST_FETCHED))
+            self.plans.measure(left, count)
+            steps, widens = block.size // self.micro.depth, b.variable(b.constant(False, DType.bool))
+            share = b.named(minimum(ceildiv(steps, bands) * PANEL, _MOST_FETCHED))
             with part.column_tiles() as column_tile:
                 right, width = self._right(column_tile, block), part.width(column_tile)
                 upcoming = self._upcoming(column_tile, block, is_last)
-                with b.loop(width) as panel:
-                    plans.make(panel, left, count, right.from_panel(b, panel).panels)
+                self._prepare(left, right, width, steps, widens)
                 with b.loop(bands) as band:
                     row, height = band * _BAND, b.named(minimum(count - band * _BAND, _BAND), _BAND + 1)
                     place = 0 if self.depth.blocks == 1 else (column_tile - part.first_tile) * ROW_BLOCK + row
                     sums = Sums(b.offset(all_sums, place * tile.columns), tile.columns, accumulate=number)
                     own = replace(left, rows=b.offset(row_offsets, row))
+                    with b.when(widens.get()):
+                        self.widened.set_rows(own, height)
                     with b.loop(width) as panel:
                         if upcoming:
                             prefetch.fetch_run(b, upcoming.from_panel(b, panel).panels, band * share, share)
-                        plans.multiply(panel, own, height, right.from_panel(b, panel).panels, sums.from_panel(b, panel))
+                        weights, results = right.from_panel(b, panel).panels, sums.from_panel(b, panel)
+                        with b.when(widens.get()):
+                            self.widened.multiply(panel, height, steps, results)
+                        with b.otherwise():
+                            self.plans.multiply(panel, own, height, weights, results)
                     with b.when(is_last):
                         self.epilogue(part.rows.first + row, height, column_tile, sums.start)
         return part.tasks
+
+    def _prepare(self, left: Left, right: Right, width: Expr, steps: Expr, widens: Variable) -> None:
+        """If a whole tile of columns has too few safe steps, the next ones are taken to be like it."""
+        b, rows = self.b, self.part.rows.count
+        with b.when(~widens.get()):
+            widens.set(b.condition(symbolic.at_least(rows, _FEWEST_WIDENED_ROWS)))
+            with b.loop(width) as panel:
+                self.plans.make(panel, left, rows, right.from_panel(b, panel).panels)
+                widens.set(widens.get() & b.condition(self.plans.gave_up(panel)))
+        with b.when(widens.get()), b.loop(width) as panel:
+            self.widened.set_panel(panel, right.from_panel(b, panel).panels, steps)

@@ -6,13 +6,13 @@ negative ones. So each panel gets a plan for a task's rows. It takes the safe st
 halves. Where the bound holds for two steps together, they are added in 16 bits too.
 """
 
-from collections.abc import Sequence
-from functools import cache, reduce
-from typing import Final
+from collections.abc import Iterator, Sequence
+from functools import cache, partial, reduce
+from typing import Final, TypeAlias
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernel_ir.arithmetic import INDEX
-from castiron.compiler.kernel_ir.builder import Builder
+from castiron.compiler.kernel_ir.builder import Builder, Variable
 from castiron.compiler.kernel_ir.ir import Function, Value
 from castiron.compiler.symbolic import INT64_MAX, Expr, Size, expr
 from castiron.compiler.targets.cpu.micro_kernels import byte_pair_products, choose_micro_kernel, pair_products
@@ -24,12 +24,14 @@ from castiron.format.levels import Level
 
 _U8, _I16, _I32 = DType.uint8, DType.int16, DType.int32
 _STEP: Final = 4  # bytes
-# A plan is its number of runs, how many steps it adds in 16 bits, and then the runs. A run is its offset in a left row,
-# its offset in the panel, its safe pairs of steps, and the steps after those that go by halves.
+# A plan is its number of runs, how many steps it adds in 16 bits (0 if too few are safe), and then the runs. A run is
+# its offsets in a left row and in the panel, its safe pairs of steps, and the steps after those that go by halves.
 _HEADER, _RUN = 2, 4
 _FEWEST_ROWS: Final = 6  # finding the bounds costs as much as it saves on four rows
 # If more than one pair of steps in so many is unsafe, it is faster to add fewer steps in 16 bits.
-_RAREST_UNSAFE: Final = {2: 8, 1: 2}
+_RAREST_UNSAFE: Final = {2: 8, 1: 3}
+
+_Sums: TypeAlias = list[list[Variable]]  # each row's registers
 
 
 class Plans:
@@ -53,10 +55,48 @@ class Plans:
     def multiply(self, number: Expr, left: Left, rows: Expr, panel: Value, sums: Sums) -> None:
         """sums (+)= left @ panel, for any number of the rows that were measured."""
         pointers = left.base, left.rows, panel, self._plan(number), sums.start
-        self.b.call(_product(self.b.level), *pointers, rows, sums.stride, sums.accumulate)
+        self.b.call(_planned_product(self.b.level), *pointers, rows, sums.stride, sums.accumulate)
+
+    def gave_up(self, number: Expr) -> Expr:
+        """Whether it takes every step by halves."""
+        return symbolic.equal(_size_at(self.b, self._plan(number), 1), 0)
 
     def _plan(self, number: Expr) -> Value:
         return self.b.offset(self._plans, number * self._stride)
+
+
+class Widened:
+    """Both operands as 16-bit integers, for so many rows and panels of a block of at most so many steps.
+
+    The even bytes of all steps come first, and then the odd ones, since that takes no shuffles.
+    """
+
+    def __init__(self, b: Task, rows: int, panels: int, steps: int) -> None:
+        self.b, self._row_words, self._panel_words = b, 2 * steps + PANEL, 2 * steps * PANEL
+        self._rows = b.scratch(_I32, rows * self._row_words)
+        self._panels = b.scratch(_I32, panels * self._panel_words)
+
+    def set_panel(self, number: Expr, panel: Value, steps: Expr) -> None:
+        b, copy = self.b, self.b.offset(self._panels, number * self._panel_words)
+        with b.loop(steps) as step:
+            words = b.bitcast(b.load_vector(panel, step * PANEL, PANEL), _I16)
+            for half, values in enumerate((words << 8 >> 8, words >> 8)):
+                b.store_vector(copy, (half * steps + step) * PANEL, b.bitcast(values, _I32))
+
+    def set_rows(self, left: Left, rows: Expr) -> None:
+        b, length = self.b, expr(left.length) // _STEP
+        with b.loops((rows, left.segments)) as (row, segment):
+            start = _size_at(b, left.rows, row) + segment * left.segment_stride
+            for step, lanes in _pieces(b, length, (b.level.lanes, 2, 1)):
+                words = b.bitcast(b.load_vector(left.base, start + step * _STEP, lanes * _STEP), DType.uint16)
+                for half, values in enumerate((words & 0xFF, words >> 8)):
+                    place = row * self._row_words + (half * left.segments + segment) * length + step
+                    b.store_vector(self._rows, place, b.bitcast(values, _I32))
+
+    def multiply(self, number: Expr, rows: Expr, steps: Expr, sums: Sums) -> None:
+        b, routine = self.b, _widened_product(self.b.level, self._row_words)
+        panel = b.offset(self._panels, number * self._panel_words)
+        b.call(routine, self._rows, panel, sums.start, rows, steps, sums.stride, sums.accumulate)
 
 
 def tile_rows(level: Level) -> int:
@@ -71,13 +111,24 @@ def _parameters(b: Builder, pointers: Sequence[DType], sizes: int) -> tuple[list
     )
 
 
+def _pieces(b: Builder, extent: Expr, sizes: Sequence[int]) -> Iterator[tuple[Expr, int]]:
+    """Loops that cover an extent with pieces of these sizes, each a multiple of the next. Gives their starts too."""
+    done = symbolic.ZERO
+    for size in sizes:
+        if extent // size != done // size:
+            with b.loop(extent // size, done // size) as number:
+                yield number * size, size
+        done = extent // size * size
+
+
 def _size_at(b: Builder, table: Value, offset: Size) -> Expr:
     return b.index(b.load_vector(table, offset, 1), below=INT64_MAX)
 
 
 def _word(b: Builder, level: Level, row: Value, step: Size) -> Value:
     """One step of a left row, in every lane."""
-    return b.splat(b.bitcast(b.load_vector(row, step * _STEP, _STEP), _I32), level.lanes)
+    count = _STEP // row.dtype.itemsize
+    return b.splat(b.bitcast(b.load_vector(row, step * count, count), _I32), level.lanes)
 
 
 def _registers(b: Builder, level: Level, panel: Value, step: Size) -> list[Value]:
@@ -88,14 +139,12 @@ def _registers(b: Builder, level: Level, panel: Value, step: Size) -> list[Value
 def _peaks(level: Level) -> Function:
     b = Builder()
     (base, offsets, peaks), (rows, length, segments, segment_stride) = _parameters(b, (_U8, INDEX, _U8), 4)
-    done = symbolic.ZERO
-    for width in (16 * level.lanes, 16, _STEP):
-        with b.loop(segments) as segment, b.loop(length // width, done // width) as piece:
-            start, peak = segment * segment_stride + piece * width, b.variable(b.constant(0, _U8), width)
+    with b.loop(segments) as segment:
+        for first, width in _pieces(b, length, (16 * level.lanes, 16, _STEP)):
+            start, peak = segment * segment_stride + first, b.variable(b.constant(0, _U8), width)
             with b.loop(rows) as row:
                 peak.set(b.maximum(peak.get(), b.load_vector(base, _size_at(b, offsets, row) + start, width)))
-            b.store_vector(peaks, segment * length + piece * width, peak.get())
-        done = length // width * width
+            b.store_vector(peaks, segment * length + first, peak.get())
     return b.finish("byte_peaks")
 
 
@@ -155,66 +204,82 @@ def _planner(level: Level) -> Function:
     with b.when(~is_made.get()):
         runs.set(0)
         start.set(0)
-        b.store_vector(plan, 1, b.integer(1))
+        b.store_vector(plan, 1, b.integer(0))
         with b.loop(segments) as segment:
             add_run(segment, 0, steps)
     b.store_vector(plan, 0, runs.get())
     return b.finish("byte_plan")
 
 
-@cache
-def _product(level: Level) -> Function:
-    b, tallest, by_halves = Builder(), tile_rows(level), choose_micro_kernel(level, _U8).step
-    (base, offsets, panel, plan, result), (rows, stride, accumulate) = _parameters(
-        b, (_U8, INDEX, _I32, INDEX, _I32), 3
-    )
-    runs, together = _size_at(b, plan, 0), _size_at(b, plan, 1)
-    ones = b.splat(b.constant(1, _I16), 2 * level.lanes)
-
-    def multiply(first: Expr, height: int) -> None:
-        columns = range(0, PANEL, level.lanes)
+def _each_tile(
+    b: Builder, level: Level, heights: Sequence[int], rows: Expr, result: Sums
+) -> Iterator[tuple[Expr, _Sums]]:
+    """Loops that cover the rows with tiles of these heights. Once the caller has added to a tile, it is stored."""
+    columns = range(0, PANEL, level.lanes)
+    for first, height in _pieces(b, rows, heights):
         sums = [[b.variable(b.constant(0, _I32), level.lanes) for _ in columns] for _ in range(height)]
-        starts = [_size_at(b, offsets, first + row) for row in range(height)]
-
-        def add_safe_steps(lefts: Sequence[Value], right: Value, steps: Sequence[Expr]) -> None:
-            weights = [_registers(b, level, right, step) for step in steps]
-            for left, totals in zip(lefts, sums, strict=True):
-                words = [_word(b, level, left, step) for step in steps]
-                for total, *own in zip(totals, *weights, strict=True):
-                    short = reduce(
-                        Value.__add__, (byte_pair_products(b, level, *each) for each in zip(words, own, strict=True))
-                    )
-                    total.set(b.pure("settle", _I32, level.lanes, [total.get() + pair_products(b, level, short, ones)]))
-
-        with b.loop(runs) as run:
-            left_offset, right_offset, pairs, others = (
-                _size_at(b, plan, _HEADER + run * _RUN + i) for i in range(_RUN)
-            )
-            lefts, right = [b.offset(base, start + left_offset) for start in starts], b.offset(panel, right_offset)
-            with b.when(symbolic.equal(together, 2)), b.loop(pairs) as pair:
-                add_safe_steps(lefts, right, (2 * pair, 2 * pair + 1))
-            with b.otherwise(), b.loop(pairs) as pair:
-                add_safe_steps(lefts, right, (2 * pair,))
-                add_safe_steps(lefts, right, (2 * pair + 1,))
-            with b.loop(2 * pairs + others, 2 * pairs) as step:
-                weights = _registers(b, level, right, step)
-                for left, totals in zip(lefts, sums, strict=True):
-                    word = _word(b, level, left, step)
-                    for total, own in zip(totals, weights, strict=True):
-                        total.set(by_halves(b, level, total.get(), word, own))
+        yield first, sums
         places = [
-            (total, (first + row) * stride + column)
+            (total, (first + row) * result.stride + column)
             for row, totals in enumerate(sums)
             for total, column in zip(totals, columns, strict=True)
         ]
-        with b.when(symbolic.unequal(accumulate, 0)):
+        with b.when(symbolic.unequal(result.accumulate, 0)):
             for total, place in places:
-                total.set(total.get() + b.load_vector(result, place, level.lanes))
+                total.set(total.get() + b.load_vector(result.start, place, level.lanes))
         for total, place in places:
-            b.store_vector(result, place, total.get())
+            b.store_vector(result.start, place, total.get())
 
-    with b.loop(rows // tallest) as tile:
-        multiply(tile * tallest, tallest)
-    with b.loop(rows, rows // tallest * tallest) as row:
-        multiply(row, 1)
+
+def _add_step(
+    b: Builder, level: Level, dtype: DType, sums: _Sums, lefts: Sequence[Value], right: Value, step: Expr
+) -> None:
+    """By the level's micro-kernel for left operands of this type."""
+    micro = choose_micro_kernel(level, dtype)
+    weights = _registers(b, level, right, step)
+    for left, totals in zip(lefts, sums, strict=True):
+        word = _word(b, level, left, step)
+        for total, own in zip(totals, weights, strict=True):
+            total.set(micro.step(b, level, total.get(), word, own))
+
+
+def _add_safe_steps(b: Builder, level: Level, sums: _Sums, lefts: Sequence[Value], right: Value, *steps: Expr) -> None:
+    ones, weights = b.splat(b.constant(1, _I16), 2 * level.lanes), [_registers(b, level, right, each) for each in steps]
+    for left, totals in zip(lefts, sums, strict=True):
+        words = [_word(b, level, left, step) for step in steps]
+        for total, *own in zip(totals, *weights, strict=True):
+            short = reduce(Value.__add__, map(partial(byte_pair_products, b, level), words, own))
+            total.set(b.pure("settle", _I32, level.lanes, [total.get() + pair_products(b, level, short, ones)]))
+
+
+@cache
+def _planned_product(level: Level) -> Function:
+    b = Builder()
+    (base, offsets, panel, plan, result), (rows, *sizes) = _parameters(b, (_U8, INDEX, _I32, INDEX, _I32), 3)
+    runs, together = _size_at(b, plan, 0), _size_at(b, plan, 1)
+    for first, sums in _each_tile(b, level, (tile_rows(level), 1), rows, Sums(result, *sizes)):
+        starts = [_size_at(b, offsets, first + row) for row in range(len(sums))]
+        with b.loop(runs) as run:
+            in_row, in_panel, pairs, others = (_size_at(b, plan, _HEADER + run * _RUN + i) for i in range(_RUN))
+            lefts, right = [b.offset(base, start + in_row) for start in starts], b.offset(panel, in_panel)
+            with b.when(symbolic.equal(together, 2)), b.loop(pairs) as pair:
+                _add_safe_steps(b, level, sums, lefts, right, 2 * pair, 2 * pair + 1)
+            with b.otherwise(), b.loop(pairs) as pair:
+                _add_safe_steps(b, level, sums, lefts, right, 2 * pair)
+                _add_safe_steps(b, level, sums, lefts, right, 2 * pair + 1)
+            with b.loop(2 * pairs + others, 2 * pairs) as step:
+                _add_step(b, level, _U8, sums, lefts, right, step)
     return b.finish("byte_tiles")
+
+
+@cache
+def _widened_product(level: Level, row_words: int) -> Function:
+    b = Builder()
+    (base, panel, result), (rows, pairs, *sizes) = _parameters(b, (_I32, _I32, _I32), 4)
+    heights = tile_rows(level) * 3 // 2, 1  # without the halves' temporaries, more sums fit
+    for first, sums in _each_tile(b, level, heights, rows, Sums(result, *sizes)):
+        lefts = [b.offset(base, (first + row) * row_words) for row in range(len(sums))]
+        with b.loop(pairs) as pair:
+            for half in (0, 1):
+                _add_step(b, level, _I16, sums, lefts, panel, 2 * pair + half)
+    return b.finish("widened_byte_tiles")

@@ -56,6 +56,7 @@ class _Axes:
                 self._groups.append([axis])
             outer = inner
         self.strided = [trace.strided(index[group[-1]]) for group in self._groups]
+        self.ways = trace.ways(index[self._groups[-1][-1]]) if self._groups and trace.writes_bytes else 1
         self.extents = [symbolic.product(self._shape[axis] for axis in group) for group in self._groups]
 
     def index(self, counters: Sequence[Expr]) -> Index:
@@ -99,17 +100,18 @@ def elementwise(b: Task, shape: Sequence[Size], body: Body, work: Size = 1) -> E
                 body(b, axes.index((*row, i)))
 
         return spread(b, b.number, rows, length * work, one_by_one)
-    piece = maximum(_GRAIN // 16 // maximum(work, 1), 1) * 16
+    widest = 16 * axes.ways
+    piece = maximum(_GRAIN // widest // maximum(work, 1), 1) * widest
+
+    def run(row: Index, *part: Expr) -> None:
+        b.for_each_interleaved(axes.ways, length, lambda i: body(b, axes.index((*row, i))), *part)
+
     if length.high <= piece.low:
-        return spread(
-            b, b.number, rows, length * work, lambda row: b.for_each(length, lambda i: body(b, axes.index((*row, i))))
-        )
+        return spread(b, b.number, rows, length * work, run)
     pieces = ceildiv(length, piece)
-
-    def run(row: Index) -> None:
-        b.for_each(length, lambda i: body(b, axes.index((*row, i))), b.number % pieces * piece, piece)
-
-    return spread(b, b.number // pieces, rows, length * work, run) * pieces
+    return pieces * spread(
+        b, b.number // pieces, rows, length * work, lambda row: run(row, b.number % pieces * piece, piece)
+    )
 
 
 def phase(b: Task, step: Phase, outputs: Sequence[Tensor]) -> Expr:

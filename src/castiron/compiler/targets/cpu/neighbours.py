@@ -33,7 +33,8 @@ def applies(reduction: Reduction, stored: Collection[Tensor]) -> bool:
     place, tap = reduction.index[axes[-2]].symbols, reduction.position[-1].symbols
     slides = any(place <= i.symbols and tap <= i.symbols for read in trace.reads for i in read.index)
     shares = any(all(place.isdisjoint(i.symbols) for i in read.index) for read in trace.reads)
-    return (slides or shares) and trace.cost(term) <= 1 and not any(read.masked for read in trace.reads)
+    is_plain = trace.cost(term) - sum(each.op == "convert" for each in trace.body) <= 1
+    return (slides or shares) and is_plain and not any(read.masked for read in trace.reads)
 
 
 def across_neighbours(b: Task, unit: Unit) -> Expr:
