@@ -51,6 +51,7 @@ def write_instructions(folder):
         ("element", [matrix, 4], 4),
         ("shape_of", [matrix], [2, 3]),
         ("size_of", [matrix, 1], 3),
+        ("room_for", [matrix, 1, 200], 512),
         ("make_shape", [4, 5], [4, 5]),
         ("tuple_getitem", [(4, 5), 1], 5),
         ("make_keywords", ["axis", 1], {"axis": 1}),
@@ -81,6 +82,11 @@ def write_instructions(folder):
             ib.emit_goto(1)
             ib.emit_ret(ib.r(0))
         calls.append({"function": f"{name} {number}", "result": expected})
+    with ib.function("regrow"):
+        call(ib, "regrow", vm, matrix, 1, 3, 8, 2, 1, dst=0)
+        call(ib, "clone", ib.r(0), dst=0)
+        ib.emit_ret(ib.r(0))
+    calls.append({"function": "regrow", "result": matrix})
     with ib.function("nop"):  # which takes the marker's place, since a jump may not land on itself
         call(ib, "do_not_optimize", 0)
         ib.emit_if(1, -1)

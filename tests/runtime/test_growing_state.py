@@ -51,26 +51,47 @@ def append(model, state, expected, x):
     return expected
 
 
-def test_a_call_copies_nothing_until_the_room_runs_out(model, monkeypatch):
+def test_all_the_moves_of_a_cache_copy_it_less_than_twice(model, monkeypatch):
     monkeypatch.delattr(Prefix, "copy")
-    state, expected, moves = model.new_state(), rows(0), 0
-    expected = append(model, state, expected, rows(250))
-    for step in range(20):
-        before = address(state)
-        expected = append(model, state, expected, rows(1, step))
-        moves += address(state) != before
-    assert moves == 1
+    state, copied = model.new_state(), 0
+    expected = append(model, state, rows(0), rows(250))
+    for step in range(100):
+        before, length = address(state), expected.shape[2]
+        expected = append(model, state, expected, rows(100, step))
+        copied += length * (address(state) != before)
+    assert 0 < copied < 2 * expected.shape[2]
     monkeypatch.undo()
     np.testing.assert_array_equal(state["past"], expected)
+
+
+def test_rewinding_and_growing_again_moves_nothing(model):
+    state = model.new_state()
+    expected, before = append(model, state, rows(0), rows(1000)), address(state)
+    for step, length in enumerate([999, 990, 3, 0]):
+        state.truncate(length)
+        expected = append(model, state, expected[:, :, :length], rows(4, step))
+        assert address(state) == before
+    state.select([2, 1, 1])
+    before = address(state)
+    append(model, state, expected[[2, 1, 1]], rows(1))
+    assert address(state) == before
 
 
 def test_copies_that_branch_at_random_never_see_each_other(model):
     rng = random.Random(0)
     branches = [(model.new_state(), rows(0)), (model.new_state({"past": rows(256)}), rows(256))]
-    for step in range(150):
+    for step in range(300):
         state, expected = branches.pop(rng.randrange(len(branches)))
         if rng.random() < 0.3:
             branches.append((state.copy(), expected))
+        if rng.random() < 0.3:
+            state.truncate(length := rng.randint(0, expected.shape[2]))
+            expected = expected[:, :, :length]
+        if rng.random() < 0.1 and expected.size:
+            state.select(order := rng.choices(range(3), k=3))
+            expected = expected[order]
+        if rng.random() < 0.05:
+            state["past"] = expected = rows(rng.randrange(9), step)
         branches.append((state, append(model, state, expected, rows(rng.choice([0, 1, 1, 7, 200]), step))))
     for state, expected in branches:
         np.testing.assert_array_equal(state["past"], expected, strict=True)
@@ -81,13 +102,16 @@ def test_copies_grow_on_several_threads_at_once(model):
     start = append(model, state, rows(0), rows(3))
 
     def branch(seed):
-        own, expected = state.copy(), start
+        own = state.copy()
+        own.truncate(seed % 4)
+        expected = start[:, :, : seed % 4]
         for step in range(10):
             expected = append(model, own, expected, rows(1, 100 * seed + step))
         return np.array_equal(own["past"], expected)
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(branch, range(16)))
+    np.testing.assert_array_equal(state["past"], start)
 
 
 def test_other_exports_see_an_ordinary_tensor(model):

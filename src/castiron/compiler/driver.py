@@ -117,7 +117,7 @@ def _sizes(
 
 def _lower(name: str, model: ir.Model, settings: Settings) -> tuple[Export, Schedule]:
     grows = settings.optimize and all(target.grows_state_in_place for target in settings.targets)
-    walker = GrowingWalker(settings.custom_ops, settings.lowerings, settings.state if grows else {})
+    walker = GrowingWalker(settings.custom_ops, settings.lowerings, settings.state, grows)
     walker.scope.fuses = settings.optimize
     export, scope = walker.lower_export(name, model, settings.dims, settings.shapes), walker.scope
     homes = {tensor: blocks[-1] for tensor, blocks in scope.homes.items()}

@@ -7,6 +7,8 @@ from castiron.format.program import NOTE
 
 SLICE: Final = NOTE + "slice:"
 """With an output's name: the part of the model's output that it is."""
+KEPT: Final = NOTE + "kept:"
+"""With the name of a state's value: calls that lengthen other values leave it as it is."""
 
 Subscript: TypeAlias = tuple[int | slice | EllipsisType, ...]
 

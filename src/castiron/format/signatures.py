@@ -64,7 +64,9 @@ BUILTINS: Final = {
         "none": Signature(()),
         "random_seed": Signature((VM,), INT),
         "random_seed_or": Signature((VM, INT), INT),
+        "regrow": Signature((VM, ANY, INT, INT, INT, INT, INT)),
         "reshape": Signature((TENSOR,), TENSOR, INT),
+        "room_for": Signature((ANY, INT, INT), INT),
         "sequence_at": Signature((ANY, INT), TENSOR),
         "sequence_concat": Signature((ANY, INT, INT), TENSOR),
         "sequence_erase": Signature((ANY, INT)),
@@ -78,5 +80,5 @@ BUILTINS: Final = {
         "tuple_getitem": Signature((ANY, INT)),
     }.items()
 }
-BUILTINS_SINCE: Final = {BUILTIN_PREFIX + "make_keywords": 1}
+BUILTINS_SINCE: Final = {BUILTIN_PREFIX + name: 1 for name in ("make_keywords", "regrow", "room_for")}
 """The minor version that brought a builtin, where that is above 0."""

@@ -262,7 +262,7 @@ def test_fused_activations():
         ("Attention", 7, {"num_heads": 2}, "past_sequence_length"),
         ("MultiHeadAttention", 3, {"num_heads": 0}, "num_heads is 0"),
         ("MultiHeadAttention", 1, {"num_heads": 2}, "packed"),
-        ("GroupQueryAttention", 7, {"num_heads": 2, "kv_num_heads": 2, "smooth_softmax": 1}, "smoothing"),
+        ("GroupQueryAttention", 7, {"num_heads": 2, "kv_num_heads": 2, "k_quant_type": "PER_TENSOR"}, "k_quant_type"),
         ("FusedGemm", 2, {"activation": "Cube"}, "activation is 'Cube'"),
         ("MatMulNBits", 3, {"K": 4, "N": 4, "block_size": 16, "bits": 3}, "bits is 3"),
     ],

@@ -1,7 +1,7 @@
 """Turns the plans of a model's exports into a module, through the public builder."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
@@ -11,7 +11,7 @@ from castiron.compiler.bytecode.packing import BufferLimits
 from castiron.compiler.bytecode.scalars import ScalarEmitter
 from castiron.compiler.bytecode.selection import TYPED_BUILTINS
 from castiron.compiler.host import plan
-from castiron.compiler.host.state_pairs import carried_values
+from castiron.compiler.host.state_pairs import carried_values, with_known_state
 from castiron.compiler.symbolic import Expr
 from castiron.errors import CompileError
 from castiron.format.bytecode import Arg
@@ -20,7 +20,8 @@ from castiron.format.opcodes import INT64_MAX
 from castiron.format.program import Port, parameter_types
 from castiron.format.signatures import BUILTIN_PREFIX, BUILTINS, INT, TENSOR, VM
 
-_RETURN_NEW_MEMORY: Final = frozenset(BUILTIN_PREFIX + name for name in ("grow", "sequence_concat", "stack"))
+_GROWS: Final = (BUILTIN_PREFIX + "grow", BUILTIN_PREFIX + "regrow")
+_RETURN_NEW_MEMORY: Final = (*_GROWS, BUILTIN_PREFIX + "sequence_concat", BUILTIN_PREFIX + "stack")
 
 
 def assemble(
@@ -41,6 +42,7 @@ def assemble(
     if not exports:
         raise CompileError("there is no model to compile", fix="give at least one")
     carried = carried_values(exports, state)
+    exports = with_known_state(exports, carried)
     builder = ExecBuilder()
 
     @functools.cache
@@ -94,6 +96,19 @@ def _with_pooled_constants(variant: Variant, pooled: Callable[[int], int]) -> Va
     return replace(variant, command_lists=tuple(lists))
 
 
+def _growing_slots(block: plan.Block) -> Iterator[object]:
+    """Those that may hold the start of a longer buffer, which making it a tensor would copy."""
+    for step in block.steps:
+        if isinstance(step, plan.Call) and step.function in _GROWS:
+            yield from (step.arguments[0], *step.results)
+        elif isinstance(step, plan.If):
+            inner = {*_growing_slots(step.then), *_growing_slots(step.otherwise)}
+            yield from inner
+            for result, *sources in zip(step.results, step.then.results, step.otherwise.results, strict=True):
+                if not inner.isdisjoint(sources):
+                    yield result
+
+
 class _ExportEmitter:
     def __init__(
         self,
@@ -108,10 +123,9 @@ class _ExportEmitter:
         self._variables = variables
         self._scalars = ScalarEmitter(builder, len(export.inputs))
         self._slots: dict[plan.Slot, Arg] = {}
-        # For a tensor that is certainly this call's own: the allocations that it may be, or be a view of.
+        # For a tensor that is certainly this call's own or its state's: the memory that it may be, or be a view of.
         self._memory: dict[plan.Slot, frozenset[plan.Slot]] = {}
-        calls = (step for step in export.body.steps if isinstance(step, plan.Call))
-        self._growing = {call.arguments[0] for call in calls if call.function == BUILTIN_PREFIX + "grow"}
+        self._growing = set(_growing_slots(export.body))
 
     def emit(self, carried: Mapping[str, str]) -> None:
         builder, export, builtin = self._builder, self._export, self._scalars.builtin
@@ -126,8 +140,10 @@ class _ExportEmitter:
                     value = builtin("load_global", self._variables[port.name])
                     is_tensor = not port.containers and slot not in self._growing
                     self._slots[slot] = builtin("to_tensor", value) if is_tensor else value
+                    if not port.containers:
+                        self._memory[slot] = frozenset((slot,))
             self._steps(export.body)
-            results = list(zip(export.outputs, self._owned_results(), strict=True))
+            results = list(zip(export.outputs, self._owned_results(carried), strict=True))
             for output, value in results:
                 if output.name in carried:
                     builder.emit_call(BUILTIN_PREFIX + "store_global", [self._variables[carried[output.name]], value])
@@ -140,12 +156,14 @@ class _ExportEmitter:
         state = self._variables[port.name].value if port.name in self._variables else -1
         return Port(port.name, port.dtype, port.shape, port.containers, initializer, state)
 
-    def _owned_results(self) -> list[Arg]:
-        """Results that share memory with nothing else."""
-        taken: set[plan.Slot] = set()
-        results = []
-        for slot in self._export.body.results:
-            if slot in self._memory and taken.isdisjoint(self._memory[slot]):
+    def _owned_results(self, carried: Mapping[str, str]) -> list[Arg]:
+        """Results that share memory with nothing else, except that a state's value may stay what it was."""
+        export, taken, results = self._export, set[plan.Slot](), []
+        parameters = {port.name: slot for port, slot in zip(export.inputs, export.parameters, strict=True)}
+        for output, slot in zip(export.outputs, export.body.results, strict=True):
+            others = (each for name, each in parameters.items() if name != carried.get(output.name))
+            is_usable = slot in self._memory and (output.name in carried or slot not in self._growing)
+            if is_usable and self._memory[slot].isdisjoint((*taken, *others)):
                 taken |= self._memory[slot]
                 results.append(self._slots[slot])
             else:
@@ -233,19 +251,25 @@ class _ExportEmitter:
         builder = self._builder
         results = [self._scalars.fresh() for _ in step.results]
         to_otherwise = self._jump_forward(self._scalars.emit(step.condition))
-        self._branch(step.then, results)
+        self._branch(step.then, step.results, results)
         to_end = self._jump_forward()
         builder.patch_jump(to_otherwise)
-        self._branch(step.otherwise, results)
+        self._branch(step.otherwise, step.results, results)
         builder.patch_jump(to_end)
         self._slots.update(zip(step.results, results, strict=True))
         for result, *sources in zip(step.results, step.then.results, step.otherwise.results, strict=True):
-            self._share_memory(result, sources)
+            owned = (each for each in sources if each in self._memory or result not in self._growing)
+            self._share_memory(result, list(owned))
 
-    def _branch(self, block: plan.Block, results: Sequence[Arg]) -> None:
+    def _branch(self, block: plan.Block, slots: Sequence[plan.Slot], results: Sequence[Arg]) -> None:
         with self._scalars.scope():
             self._steps(block)
-            self._assign(results, [self._slots[each] for each in block.results])
+            values = [self._slots[each] for each in block.results]
+            for position, (slot, source) in enumerate(zip(slots, block.results, strict=True)):
+                # A copy after the branches would also copy the cache that the other branch grows.
+                if slot in self._growing and source not in self._memory:
+                    values[position] = self._scalars.builtin("clone", values[position])
+            self._assign(results, values)
 
     def _loop(self, step: plan.Loop) -> None:
         builder, scalars = self._builder, self._scalars

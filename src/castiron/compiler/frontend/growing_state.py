@@ -1,87 +1,144 @@
-"""Makes state that is only ever appended to grow in place, so that a call copies none of it."""
+"""Follows each state's value through a graph, so that a call copies none that it only appends to or hands on."""
 
-import itertools
-from collections.abc import Collection, Mapping, Sequence
-from typing import Final
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Final, NamedTuple
 
 import onnx_ir as ir
 
-from castiron.compiler import symbolic
 from castiron.compiler.frontend.walk import Environment, Walker
 from castiron.compiler.graph import flow
+from castiron.compiler.graph.caches import Cache
 from castiron.compiler.graph.node import Node, qualified_name
 from castiron.compiler.graph.scope import Item
-from castiron.compiler.host.plan import Slot
+from castiron.compiler.graph.signature import Dimension, declared_shape
+from castiron.compiler.host.plan import Export
 from castiron.compiler.host.state_pairs import targets_of
-from castiron.compiler.kernels import views
-from castiron.compiler.kernels.fusion import KernelBuilder
-from castiron.compiler.kernels.indexing import Index, Shape
-from castiron.compiler.kernels.procedure import Output, Phase, Procedure
 from castiron.compiler.kernels.tensor import External, Tensor
 from castiron.compiler.ops.registry import Lowering
-from castiron.compiler.ops.slicing import replaced
+from castiron.format import notes
 
-# The room is a function of the length, and no size of its own, so that equal layers still share their kernels.
-_STEP: Final = 256
+# For each operator that can append to a cache: from the position of a past to that of its present.
+_APPENDING: Final = {
+    "Concat": {0: 0},
+    "Attention": {4: 1, 5: 2},
+    "com.microsoft.MultiHeadAttention": {6: 1, 7: 2},
+    "com.microsoft.GroupQueryAttention": {3: 1, 4: 2},
+}
+
+
+class _End(NamedTuple):
+    """An output of the model's graph, or of a branch, that becomes the next value of `past`."""
+
+    past: ir.Value
+    origin: ir.Value  # what it is a copy of
+    condition: ir.Value | None  # of the branch
 
 
 class GrowingWalker(Walker):
-    """Looks for a Concat of a state input and more, whose result goes back into that input."""
-
     def __init__(
-        self, custom_ops: Collection[str], lowerings: Mapping[str, Lowering], state: Mapping[str, str]
+        self, custom_ops: Collection[str], lowerings: Mapping[str, Lowering], state: Mapping[str, str], in_place: bool
     ) -> None:
         super().__init__(custom_ops, lowerings)
-        self._state = state
-        self._grown: dict[ir.Value, tuple[Slot, Output]] = {}
+        self._state, self._in_place = state, in_place
+        self._ends: dict[ir.Graph, dict[int, _End]] = {}
+        self._pasts: dict[ir.Value, ir.Value] = {}  # by the ends' origins
+        self._caches: dict[ir.Value, Cache] = {}  # by the values that they become
+        self._fed_dimensions: set[Dimension] = set()
+        self._handed_on: set[ir.Value] = set()
+        self._updated: set[ir.Value] = set()  # pasts whose next value may come from them and differ
 
-    def _result_slot(self, value: ir.Value, item: Item) -> Slot:
-        if value not in self._grown:
-            return self.scope.slot_of(item)
-        grown, buffer = self._grown[value]
-        self.scope.slot_of(buffer)  # it must be filled in, even if nothing reads it
-        return grown
+    def lower_export(
+        self, name: str, model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, Sequence[Dimension]]
+    ) -> Export:
+        graph = model.graph
+        inputs = {value.name: value for value in graph.inputs}
+        for position, output in enumerate(graph.outputs):
+            for target in targets_of(output.name or "", self._state) & inputs.keys():
+                self._follow(graph, position, inputs[target], None)
+        fed = set(graph.inputs).difference(self._pasts.values())
+        self._fed_dimensions = {size for value in fed for size in declared_shape(value) or () if isinstance(size, str)}
+        export = super().lower_export(name, model, dims, shapes)
+        kept = {f"{notes.KEPT}{past.name}": "" for past in graph.inputs if past in self._handed_on - self._updated}
+        return replace(export, metadata={**export.metadata, **kept})
+
+    def _follow(self, graph: ir.Graph, position: int, past: ir.Value, condition: ir.Value | None) -> None:
+        origin = graph.outputs[position]
+        while (node := origin.producer()) and self._is(node, "Identity") and node.inputs and node.inputs[0]:
+            origin = node.inputs[0]
+        if node and self._is(node, "If") and node.graph is graph and node.inputs:
+            for branch in _branches(node):
+                if (index := node.outputs.index(origin)) < len(branch.outputs):
+                    self._follow(branch, index, past, node.inputs[0])
+        else:
+            self._ends.setdefault(graph, {})[position] = _End(past, origin, condition)
+            self._pasts[origin] = past
+
+    def _is(self, node: ir.Node, *operators: str) -> bool:
+        return qualified_name(node) in operators and qualified_name(node) not in self.custom_ops
+
+    def lower_graph(
+        self, graph: ir.Graph, inputs: Sequence[Item], *, outer: Environment, opsets: Mapping[str, int]
+    ) -> list[Item]:
+        results = super().lower_graph(graph, inputs, outer=outer, opsets=opsets)
+        for position, end in self._ends.get(graph, {}).items():
+            cache = self._caches.get(end.origin)
+            if end.past in outer and (end.origin is end.past or self._is_stand_in(end, results[position])):
+                results[position] = outer[end.past]
+                self._handed_on.add(end.past)
+                continue
+            if not set(graph.all_nodes()).isdisjoint(use.node for use in end.past.uses()):
+                self._updated.add(end.past)
+            if cache and cache.grown and self._pasts[end.origin] is end.past:
+                results[position], buffer = cache.grown
+                self.scope.record([results[position]])
+                self.scope.slot_of(buffer)  # it must be filled in, even if nothing reads it
+        return results
+
+    def _is_stand_in(self, end: _End, item: Item) -> bool:
+        """optimum's merged decoders give an empty constant for a cache that their cached branch leaves as it is.
+
+        A model may also empty a cache on purpose, but that leaves alone the sizes that it shares with the inputs.
+        """
+        if end.condition is None or not isinstance(item, Tensor) or 0 not in (item.static_shape or ()):
+            return False
+        declared = declared_shape(end.past) or ()
+        if end.condition.name == "use_cache_branch" or len(declared) != item.rank:
+            return True
+        emptied = (size for size, found in zip(declared, item.shape, strict=True) if found == 0)
+        return any(size in self._fed_dimensions or (isinstance(size, int) and size > 0) for size in emptied)
 
     def _lower_node(
         self, node: Node, operands: Sequence[Item | None], values: Environment, opsets: Mapping[str, int]
     ) -> flow.Results:
-        results = super()._lower_node(node, operands, values, opsets)
-        if not self._appends_to_state(node.onnx, values):
+        given = list(operands)
+        # An optional, or a tensor of unknown rank, is lowered in branches.
+        if all(each is None or isinstance(values[each], Tensor) for each in node.onnx.inputs):
+            for position, present in self._appended_to(node.onnx):
+                if isinstance(past := given[position], External):
+                    given[position] = self._caches[present] = Cache(past, grows_in_place=self._in_place)
+        results = super()._lower_node(node, given, values, opsets)
+        if not (node.op == "Concat" and isinstance(cache := given[0], Cache) and cache.grows_in_place):
             return results
-        if not all(each is not None and isinstance(values[each], Tensor) for each in node.onnx.inputs):
-            return results  # an optional, or a tensor of unknown rank, is lowered in branches
-        (past, *more), (joined,) = (each for each in operands if isinstance(each, Tensor)), results
-        assert isinstance(past, External) and isinstance(joined, Tensor)
-        axis = node.axis(node.attribute("axis"), past.rank)
-        more = [each for each in more if each.shape[axis] != 0]
-        if not more or past.shape[axis].constant is not None:
+        (joined,), axis = results, node.axis(node.attribute("axis"), cache.rank)
+        more = [each for each in given[1:] if isinstance(each, Tensor) and each.shape[axis] != 0]
+        assert isinstance(joined, Tensor)
+        if not more or cache.shape[axis].constant is not None:
             return results
-        return [self._grow(node, past, more, joined.shape, axis)]
+        return [cache.appended(node, more, joined.shape, axis)]
 
-    def _appends_to_state(self, node: ir.Node, values: Environment) -> bool:
-        # The first scope has the model's inputs, and the second the values of its own graph.
-        if qualified_name(node) != "Concat" or "Concat" in self.custom_ops or len(values.maps) != 2:
-            return False
-        past, present = node.inputs[0], node.outputs[0]
-        if past is None or not (past.is_graph_input() and present.is_graph_output()):
-            return False
-        # Another reader would need a row-major copy after all.
-        readers = [use.node for use in past.uses() if qualified_name(use.node) not in ("Shape", "Size")]
-        return readers == [node] and targets_of(present.name or "", self._state) == {past.name}
+    def _appended_to(self, node: ir.Node) -> Iterator[tuple[int, ir.Value]]:
+        """The positions of its inputs that are caches, with what each becomes."""
+        if not self._is(node, *_APPENDING):
+            return
+        for position, output in _APPENDING[qualified_name(node)].items():
+            for past, present in zip(node.inputs[position:][:1], node.outputs[output:], strict=False):
+                if past is not None and self._pasts.get(present) is past:
+                    # Another reader would need a row-major copy after all.
+                    readers = [use.node for use in past.uses() if not self._is(use.node, "Shape", "Size")]
+                    if readers == [node]:
+                        yield position, present
 
-    def _grow(self, node: Node, past: External, more: Sequence[Tensor], shape: Shape, axis: int) -> Tensor:
-        def append(part: Tensor, start: symbolic.Expr) -> Phase:
-            def body(b: KernelBuilder, index: Index) -> None:
-                buffer.store(b, replaced(index, axis, start + index[axis]), part.load(b, index))
 
-            return Phase(part.shape, body, is_light=True)
-
-        capacity = symbolic.ceildiv(shape[axis], _STEP) * _STEP
-        grown = flow.call(self.scope, "grow", past.slot, axis, shape[axis], capacity)
-        buffer = Output(past.dtype, replaced(shape, axis, capacity))
-        starts = itertools.accumulate((part.shape[axis] for part in more), initial=past.shape[axis])
-        Procedure([buffer], *map(append, more, starts))
-        buffer.source = node.where
-        self.scope.slots[buffer] = flow.call(self.scope, "buffer_of", grown)
-        self._grown[node.onnx.outputs[0]] = grown, buffer
-        return views.view(buffer, shape, lambda index: index)
+def _branches(node: ir.Node) -> list[ir.Graph]:
+    return [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]

@@ -45,13 +45,9 @@ class Walker:
         given = dict(zip(inputs, map(dimensions.bind, ports, slots), strict=True))
         self.scope.record(given.values())
         results = self.lower_graph(graph, [], outer=ChainMap(given), opsets=model.opset_imports)
-        self.scope.root.results = tuple(map(self._result_slot, graph.outputs, results))
+        self.scope.root.results = tuple(map(self.scope.slot_of, results))
         output_ports = tuple(map(dimensions.output_port, graph.outputs, results))
         return Export(name, ports, slots, output_ports, self.scope.root, dict(model.metadata_props))
-
-    def _result_slot(self, value: ir.Value, item: Item) -> Slot:
-        """Where one of the graph's outputs is, once the whole graph has been lowered."""
-        return self.scope.slot_of(item)
 
     def lower_graph(
         self, graph: ir.Graph, inputs: Sequence[Item], *, outer: Environment, opsets: Mapping[str, int]

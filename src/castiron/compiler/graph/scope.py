@@ -115,6 +115,13 @@ class Scope:
             self._known["holds", condition] = True
             self.emit(plan.Require(condition, where, cause, tuple(values)))
 
+    def once(self, key: Hashable, make: Callable[[], Expr]) -> Expr:
+        """For an integer that takes steps to get, and that many nodes need."""
+        if key not in self._known:
+            self._known[key] = make()
+        known: Expr = self._known[key]
+        return known
+
     def slot_of(self, item: Item) -> Slot:
         """Where the steps from here on find an item. A tensor is computed by then, in row-major order."""
         if isinstance(item, External | Container):

@@ -1,10 +1,14 @@
-"""Works out which outputs and inputs the `state` option pairs up."""
+"""Works out which outputs and inputs the `state` option pairs up, and what the model tells of their values."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
-from castiron.compiler.host.plan import Export, Port
+from castiron.compiler import symbolic
+from castiron.compiler.host.plan import BindShape, Export, Port, Require
+from castiron.compiler.symbolic import Expr, Symbol
 from castiron.errors import CompileError
+from castiron.format import notes
 
 
 def targets_of(output: str, state: Mapping[str, str]) -> set[str]:
@@ -30,6 +34,57 @@ def carried_values(exports: Sequence[Export], state: Mapping[str, str]) -> dict[
                 raise CompileError(f"output {output!r} already goes to {carried[output]!r}", where=where)
     _check_ports(exports, carried)
     return carried
+
+
+def with_known_state(exports: Sequence[Export], carried: Mapping[str, str]) -> list[Export]:
+    """Gives the state's ports the sizes that the models demand of them, and notes what an export only reads."""
+    names = set(carried.values())
+    sizes = [_fixed_sizes(export, names) for export in exports]
+    numbers = {place: size for each in sizes for place, size in each.items() if isinstance(size, int)}
+
+    def known(export: Export, fixed: Mapping[tuple[str, int], int | str]) -> Export:
+        def port_with_sizes(port: Port) -> Port:
+            shape = port.shape and tuple(fixed.get((port.name, axis), size) for axis, size in enumerate(port.shape))
+            return replace(port, shape=shape)
+
+        written = {carried[port.name] for port in export.outputs if port.name in carried}
+        kept = {notes.KEPT + port.name: "" for port in export.inputs if written and port.name in names - written}
+        return replace(export, inputs=tuple(map(port_with_sizes, export.inputs)), metadata={**export.metadata, **kept})
+
+    return [known(export, numbers | own) for export, own in zip(exports, sizes, strict=True)]
+
+
+def _fixed_sizes(export: Export, state: Collection[str]) -> dict[tuple[str, int], int | str]:
+    """For each axis that only the state has, and that every call requires to be a number or an input's dimension."""
+    ports, steps = dict(zip(export.parameters, export.inputs, strict=True)), export.body.steps
+    fed = {size for port in export.inputs if port.name not in state for size in port.shape or ()}
+    names: dict[Expr, str] = {}
+    places: dict[Symbol, list[tuple[str, int]]] = {}
+    for step in (each for each in steps if isinstance(each, BindShape) and each.tensor in ports):
+        port = ports[step.tensor]
+        for axis, (symbol, name) in enumerate(zip(step.symbols, port.shape or (), strict=False)):
+            if symbol and isinstance(name, str) and name in fed:
+                names[symbol.expr] = name
+            elif symbol and port.name in state:
+                alike = [(p.name, a) for p in export.inputs for a, size in enumerate(p.shape or ()) if size == name]
+                places[symbol] = [(port.name, axis)] if name is None else alike
+    checks = (each for each in steps if isinstance(each, Require) and len(each.values) == 2)
+    zeros = [each.values[0] - each.values[1] for each in checks if each.condition == symbolic.equal(*each.values)]
+    solved: dict[Symbol, Expr] = {}
+    while found := _solution([each.substitute(solved) for each in zeros], places, names):
+        solved |= found
+    return {place: names.get(size) or int(size) for symbol, size in solved.items() for place in places[symbol]}
+
+
+def _solution(zeros: Sequence[Expr], unknowns: Collection[Symbol], names: Collection[Expr]) -> dict[Symbol, Expr]:
+    """One unknown with the positive number, or the named size, that makes one of the expressions zero."""
+    for zero in zeros:
+        for symbol in (each for each in unknowns if each in zero.symbols):
+            if line := zero.linear_in(symbol):
+                size = -line[0] // line[1]
+                if (size in names or (size.constant or 0) > 0) and zero.substitute({symbol: size}) == 0:
+                    return {symbol: size}
+    return {}
 
 
 def _pairs(state: Mapping[str, str]) -> list[tuple[str, str]]:

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, TypeVar
 
 from castiron.compiler import symbolic
+from castiron.compiler.graph.caches import Cache
 from castiron.compiler.graph.node import Node
 from castiron.compiler.kernel_ir import formats, mathematics
 from castiron.compiler.kernel_ir.ir import Value
@@ -22,6 +23,7 @@ from castiron.compiler.symbolic import Expr, Size
 from castiron.format.dtypes import DType
 
 _BEYOND_ANY_LENGTH: Final = 2**40
+_T = TypeVar("_T")
 
 
 def split_heads(node: Node, x: Tensor, heads: Size) -> Tensor:
@@ -52,12 +54,15 @@ def after_past(node: Node, past: Tensor | None, new: Tensor) -> Tensor:
     node.require_rank(past, 4, 4)
     length = past.shape[2]
     node.require_shape(past, replaced(new.shape, 2, length), "the past")
+    shape = replaced(new.shape, 2, length + new.shape[2])
+    if isinstance(past, Cache) and past.grows_in_place:
+        return past.appended(node, [new], shape, 2)
 
     def element(b: KernelBuilder, index: Index) -> Value:
         fresh = replaced(index, 2, index[2] - length)
         return b.choose(symbolic.less(index[2], length), lambda: past.load(b, index), lambda: new.load(b, fresh))
 
-    return Pointwise(new.dtype, replaced(new.shape, 2, length + new.shape[2]), element)
+    return Pointwise(new.dtype, shape, element)
 
 
 def read_position(b: KernelBuilder, x: Tensor, index: Index) -> Expr:
@@ -72,6 +77,7 @@ class Bias:
 
     terms: list[Element] = field(default_factory=list)
     conditions: list[Callable[[KernelBuilder, Index], Value | Expr]] = field(default_factory=list)
+    sink: Element | None = None  # the score of the first key, in place of all that would make or hide it
     may_hide_all: bool = False  # whether a query may be left without a key, and must then give zeros
 
     def within(self, first: Callable[[KernelBuilder, Index], Expr], before: int | None, after: int | None) -> None:
@@ -83,11 +89,21 @@ class Bias:
             lead = min(after, _BEYOND_ANY_LENGTH)
             self.conditions.append(lambda b, i: symbolic.at_least(first(b, i) + i[2] + lead, i[3]))
 
+    def at(self, where: Callable[[KernelBuilder, Index], Index]) -> "Bias":
+        """For scores that are some of those that it was made for."""
+
+        def moved(function: Callable[[KernelBuilder, Index], _T]) -> Callable[[KernelBuilder, Index], _T]:
+            return lambda b, index: function(b, where(b, index))
+
+        return Bias([moved(each) for each in self.terms], [moved(each) for each in self.conditions])
+
     def applied(self, b: KernelBuilder, index: Index, score: Value) -> Value:
         for term in self.terms:
             score += b.convert(term(b, index), score.dtype)
         for condition in self.conditions:
             score = b.select(condition(b, index), score, -math.inf)
+        if self.sink is not None:
+            score = b.select(symbolic.equal(index[3], 0), b.convert(self.sink(b, index), score.dtype), score)
         return score
 
 

@@ -17,17 +17,17 @@ _ATTRIBUTE_TYPES: Final[Mapping[object, ir.AttributeType]] = {
     list[float]: ir.AttributeType.FLOATS,
     list[str]: ir.AttributeType.STRINGS,
 }
-PLAINER: Final = "use the model as it was before ONNX Runtime's tools optimised it"
+_WAYS_AROUND: Final = "export the model without it, or name the operator in custom_ops and supply it when you load it"
 
 
 def expect_attributes(node: Node, **known: object) -> None:
     """Each keyword is an attribute that the lowering reads, with its type, or the only value that it supports."""
     for name, attribute in node.onnx.attributes.items():
         if name not in known:
-            node.fail(f"the attribute {name!r} is not supported", PLAINER)
+            node.fail(f"the attribute {name!r} is not supported", _WAYS_AROUND)
         wanted = _ATTRIBUTE_TYPES.get(known[name])
         if wanted is None and attribute.value != known[name]:
-            node.fail(f"{name} is {attribute.value!r}, and only {known[name]!r} is supported", PLAINER)
+            node.fail(f"{name} is {attribute.value!r}, and only {known[name]!r} is supported", _WAYS_AROUND)
         if wanted is not None and attribute.type != wanted:
             node.fail(f"the attribute {name!r} is {attribute.type.name}, where {wanted.name} is needed")
 
@@ -35,7 +35,7 @@ def expect_attributes(node: Node, **known: object) -> None:
 def refuse_inputs(node: Node, **inputs: Tensor | None) -> None:
     for name, x in inputs.items():
         if x is not None:
-            node.fail(f"its input {name!r} is not supported", PLAINER)
+            node.fail(f"its input {name!r} is not supported", _WAYS_AROUND)
 
 
 def require_floats(node: Node, *tensors: Tensor | None) -> None:

@@ -1,6 +1,7 @@
 """Linear attention: each head keeps a matrix, which every token decays, corrects, adds to and reads."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
@@ -13,10 +14,16 @@ from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.ops.attention import merge_heads, shaped, split_heads
 from castiron.compiler.ops.contrib import positive
 from castiron.compiler.ops.registry import lowering
-from castiron.compiler.symbolic import Expr
+from castiron.compiler.symbolic import Expr, Size
 from castiron.format.dtypes import DType
 
 F32 = DType.float32
+
+
+class Heads(NamedTuple):
+    queries: Size
+    keys: Size
+    values: Size  # each has a state
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,7 @@ class _Recurrence:
             self.result.store(b, (batch, own, token, column), total.get() * scale)
 
 
-def _decay_factors(node: Node, decay: Tensor, tokens: tuple[Expr, Expr], heads: int, depth: Expr) -> Tensor:
+def _decay_factors(node: Node, decay: Tensor, tokens: tuple[Expr, Expr], heads: Size, depth: Expr) -> Tensor:
     """From logarithms: one for each head, or for each row of its state."""
     logarithms = split_heads(node, decay, heads)
     logarithms = shaped(node, logarithms, (tokens[0], heads, tokens[1], logarithms.shape[3]), "the decay")
@@ -100,14 +107,38 @@ def linear_attention(
     decay: Tensor | None = None,
     rates: Tensor | None = None,
 ) -> list[Tensor | None]:
-    rule = node.choice("update_rule", "gated_delta", "linear", "gated", "delta")
-    for name, given, word in (("decay", decay, "gated"), ("beta", rates, "delta")):
-        if (given is not None) != (word in rule):
-            node.fail(f"the update rule {rule} {'needs' if given is None else 'does not take'} the input {name!r}")
     query_heads, key_heads = positive(node, "q_num_heads"), positive(node, "kv_num_heads")
     heads = positive(node, "v_num_heads") if node.attribute("v_num_heads", 0) else key_heads
     if query_heads % key_heads or heads % key_heads or (node.attribute("v_num_heads", 0) and query_heads != key_heads):
         node.fail(f"{query_heads} query heads, {key_heads} key heads and {heads} value heads do not go together")
+    return recur(node, Heads(query_heads, key_heads, heads), queries, keys, values, past, decay, rates)
+
+
+def _require_groups(node: Node, counts: Heads) -> None:
+    """Neighbouring states may share a key, and either they share a query or queries share a state."""
+    queries, keys, values = map(symbolic.expr, counts)
+    rests = (values % keys, symbolic.maximum(queries, values) % symbolic.minimum(queries, values))
+    fits = symbolic.all_of((symbolic.less(0, symbolic.minimum(*counts)), *(symbolic.equal(each, 0) for each in rests)))
+    node.require(fits, "{} query heads, {} key heads and {} value heads do not go together", *counts)
+
+
+def recur(
+    node: Node,
+    counts: Heads,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    past: Tensor | None,
+    decay: Tensor | None,
+    rates: Tensor | None,
+) -> list[Tensor | None]:
+    """From [batch, tokens, heads * width] to the result, the last state, and every state if the node gives those."""
+    rule = node.choice("update_rule", "gated_delta", "linear", "gated", "delta")
+    for name, given, word in (("decay", decay, "gated"), ("beta", rates, "delta")):
+        if (given is not None) != (word in rule):
+            node.fail(f"the update rule {rule} {'needs' if given is None else 'does not take'} the input {name!r}")
+    _require_groups(node, counts)
+    query_heads, key_heads, heads = counts
     queries, values = split_heads(node, queries, query_heads), split_heads(node, values, heads)
     (batch, _, length, depth), width = queries.shape, values.shape[3]
     keys = shaped(node, split_heads(node, keys, key_heads), (batch, key_heads, length, depth), "the keys")
@@ -120,7 +151,7 @@ def linear_attention(
         node.require_rank(rates, 3, 3)
         rates = shaped(node, rates, (batch, length, rates.shape[2]), "beta")
         rates = node.broadcast_to(rates, (batch, length, heads))
-    result = Output(queries.dtype, (batch, max(query_heads, heads), length, width), (0, 2, 1, 3))
+    result = Output(queries.dtype, (batch, symbolic.maximum(query_heads, heads), length, width), (0, 2, 1, 3))
     state, history = Output(F32, shape), Output(past.dtype, (batch, length, *shape[1:])) if node.wants(2) else None
     scale = node.attribute("scale", 0.0)
     recurrence = _Recurrence(queries, keys, values, past, decay, rates, scale, result, state, history)

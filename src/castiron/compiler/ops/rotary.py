@@ -79,17 +79,21 @@ def rotary_embedding(node: Node, x: Tensor, cosines: Tensor, sines: Tensor, posi
     return result if x.rank == 4 else merge_heads(result)
 
 
+def _by_heads(node: Node, x: Tensor, positions: Tensor, cosines: Tensor) -> Tensor:
+    node.require_rank(x, 3, 4)
+    node.require_rank(cosines, 2, 2)
+    node.require_kind("i", positions)
+    if x.rank == 4:
+        return x
+    count = positive(node, "num_heads") if node.attribute("num_heads", 0) else x.shape[2] // (2 * cosines.shape[1])
+    return split_heads(node, x, count)
+
+
 @lowering("com.microsoft.RotaryEmbedding")
 def contrib_rotary_embedding(node: Node, x: Tensor, positions: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
     """Packed batches and a scale are refused."""
     expect_attributes(node, interleaved=int, num_heads=int, rotary_embedding_dim=int, scale=1.0, is_packed_batching=0)
-    node.require_rank(x, 3, 4)
-    node.require_rank(cosines, 2, 2)
-    node.require_kind("i", positions)
-    heads = x
-    if x.rank == 3:
-        count = positive(node, "num_heads") if node.attribute("num_heads", 0) else x.shape[2] // (2 * cosines.shape[1])
-        heads = split_heads(node, x, count)
+    heads = _by_heads(node, x, positions, cosines)
     if positions.rank == 2:
         node.require_shape(positions, (heads.shape[0], heads.shape[2]), "the positions")
         angles = Angles.by_position(node, cosines, sines, lambda b, batch, token: positions.load(b, (batch, token)))
@@ -99,4 +103,41 @@ def contrib_rotary_embedding(node: Node, x: Tensor, positions: Tensor, cosines: 
             node, cosines, sines, lambda b, batch, token: first.load(b, ()) + b.integer(token, first.dtype)
         )
     result = _rotate_by_attributes(node, heads, angles)
+    return result if x.rank == 4 else merge_heads(result)
+
+
+@lowering("com.microsoft.MRotaryEmbedding")
+def multimodal_rotary_embedding(node: Node, x: Tensor, positions: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+    """Packed batches and a scale are refused."""
+    integers = dict.fromkeys(("interleaved", "num_heads", "rotary_embedding_dim", "mrope_layout"), int)
+    expect_attributes(node, **integers, mrope_section=list[int], scale=1.0, is_packed_batching=0)
+    heads, sections, layout = (
+        _by_heads(node, x, positions, cosines),
+        node.attribute("mrope_section"),
+        node.attribute("mrope_layout", 0),
+    )
+    if len(sections) != 3 or min(sections) < 0 or layout not in (0, 1):
+        node.fail(f"mrope_section is {sections} and mrope_layout {layout}, where three sizes and 0 or 1 are needed")
+    node.require_equal(sum(sections), cosines.shape[1], "the sum of mrope_section and the width of the tables")
+    node.require_shape(positions, (3, heads.shape[0], heads.shape[2]), "the positions")
+    node.require_shape(sines, cosines.shape, "the table of sines")
+    fault = node.fault("a position is outside the tables of sines and cosines")
+
+    def of_tokens(table: Tensor) -> Tensor:
+        """Each pair of a token takes its angle from one of the token's three positions: time, height or width."""
+
+        def element(b: KernelBuilder, index: Index) -> Value:
+            pair = index[2]
+            if layout == 0:
+                stream = symbolic.at_least(pair, sections[0]) + symbolic.at_least(pair, sections[0] + sections[1])
+            else:
+                stream = symbolic.total(
+                    i * symbolic.equal(pair % 3, i) * symbolic.less(pair, 3 * sections[i]) for i in (1, 2)
+                )
+            position = positions.load(b, (stream, *index[:2]))
+            return table.load(b, (b.checked_index(position, table.shape[0], fault, from_end=False), pair))
+
+        return Pointwise(table.dtype, (*positions.shape[1:], table.shape[1]), element)
+
+    result = _rotate_by_attributes(node, heads, Angles(of_tokens(cosines), of_tokens(sines), lambda b, *token: token))
     return result if x.rank == 4 else merge_heads(result)

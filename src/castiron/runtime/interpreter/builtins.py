@@ -14,7 +14,9 @@ from castiron.runtime.host_memory import HostMemory
 from castiron.runtime.interpreter import sequences
 from castiron.runtime.interpreter.invocation import Closure, Invocation
 from castiron.runtime.interpreter.steps import dim
-from castiron.runtime.interpreter.values import Keywords, Prefix, to_tensor
+from castiron.runtime.interpreter.values import Keywords, Prefix, to_int, to_tensor
+
+_ROOM_STEP: Final = 256
 
 
 def alloc_storage(call: Invocation, size: Any, device: int = 0, dtype: Any = np.uint8, scope: str = "global") -> Array:
@@ -85,20 +87,33 @@ def expect_tensor(value: object, dtype: Any, rank: int, where: str) -> Any:
 
 def grow(call: Invocation, value: Any, axis: int, length: int, capacity: int) -> Prefix:
     """A longer tensor that starts with `value`. The caller fills in the rest, through `buffer_of`."""
+    return regrow(call, value, axis, length, capacity, size_of(value, axis), 1)
+
+
+def regrow(call: Invocation, value: Any, axis: int, length: int, capacity: int, first: int, may_share: int) -> Prefix:
+    """Like `grow`, for a caller that writes from `first` on. If it `may_share`, that may change `value` itself."""
     old_length = size_of(value, axis)
     if not old_length <= length <= capacity:
         raise RunError(f"a tensor of length {old_length} cannot grow to {length} in room for {capacity}")
     is_prefix = type(value) is Prefix
-    if is_prefix and value.axis == axis and value.buffer.shape[axis] == capacity:
-        try:
-            return Prefix(value.room.pop(), axis, length)
-        except IndexError:
-            pass
+    if may_share and _room(value, axis) == capacity and (longer := value.claim(min(first, old_length), length)):
+        assert isinstance(longer, Prefix)
+        return longer
     buffer = call.module.memory.allocate((*value.shape[:axis], capacity, *value.shape[axis + 1 :]), value.dtype)
     if not isinstance(buffer, np.ndarray):
         raise RunError("a tensor can grow in place only on the CPU")
     Prefix(buffer, axis, old_length).view()[...] = value.view() if is_prefix else value
     return Prefix(buffer, axis, length)
+
+
+def room_for(value: object, axis: int, length: int) -> int:
+    """The room that `value` has, or else twice the length, so that all its moves together copy it less than twice."""
+    room = _room(value, axis)
+    return room if room >= length else to_int(2 * length + -2 * length % _ROOM_STEP)
+
+
+def _room(value: object, axis: int) -> int:
+    return value.buffer.shape[axis] if type(value) is Prefix and value.axis == axis else -1
 
 
 def buffer_of(value: object) -> Array:
@@ -192,7 +207,9 @@ _FUNCTIONS: Final[tuple[Callable[..., Any], ...]] = (
     none,
     random_seed,
     random_seed_or,
+    regrow,
     reshape,
+    room_for,
     sequences.sequence_at,
     sequences.sequence_concat,
     sequences.sequence_erase,

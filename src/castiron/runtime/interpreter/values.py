@@ -1,6 +1,7 @@
 """What registers hold besides Python's own values, and the checked conversions to integers and tensors."""
 
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -16,15 +17,30 @@ _READY_FLAGS: Final = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
 
 
 class Prefix:
-    """A tensor that is the start of a longer buffer, along one axis. Its own elements never change."""
+    """A tensor that is the start of a longer buffer, along one axis. Others may be longer or shorter starts of it."""
 
-    __slots__ = ("axis", "buffer", "dtype", "room", "shape")
+    __slots__ = ("__weakref__", "axis", "buffer", "dtype", "shape", "sharers")
 
-    def __init__(self, buffer: Array, axis: int, length: int) -> None:
+    def __init__(
+        self, buffer: Array, axis: int, length: int, sharers: "list[weakref.ref[Prefix]] | None" = None
+    ) -> None:
         self.buffer, self.axis, self.dtype = buffer, axis, buffer.dtype
         self.shape: tuple[int, ...] = (*buffer.shape[:axis], length, *buffer.shape[axis + 1 :])
-        # The right to write after the prefix. Copies of a state may grow at once, and only one pop can succeed.
-        self.room = [buffer]
+        self.sharers = [] if sharers is None else sharers
+        self.sharers.append(weakref.ref(self, self.sharers.remove))
+
+    def resized(self, length: int) -> "Prefix":
+        return Prefix(self.buffer, self.axis, length, self.sharers)
+
+    def claim(self, first: int, length: int) -> "Prefix | None":
+        """A longer one that may be written from `first` on, unless another tensor would see that.
+
+        It joins the sharers before it looks at them, so of two threads that try at once, at most one succeeds.
+        """
+        longer = self.resized(length)
+        others = (each() for each in self.sharers.copy())
+        is_seen = any(each.shape[self.axis] > first for each in others if each and each not in (self, longer))
+        return None if is_seen else longer
 
     def view(self) -> Array:
         return self.buffer[(slice(None),) * self.axis + (slice(self.shape[self.axis]),)]

@@ -1,4 +1,4 @@
-"""The attention operators of com.microsoft."""
+"""The attention operators of com.microsoft that encoders use."""
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
@@ -7,21 +7,19 @@ from castiron.compiler.kernels import views
 from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index, Shape
 from castiron.compiler.kernels.tensor import Pointwise, Tensor
-from castiron.compiler.ops.attention import Bias, Scores, after_past, merge_heads, read_position, shaped, split_heads
+from castiron.compiler.ops.attention import Bias, Scores, after_past, merge_heads, read_position, split_heads
 from castiron.compiler.ops.contrib import expect_attributes, positive, refuse_inputs, require_floats
 from castiron.compiler.ops.matmul import wide_matmul
 from castiron.compiler.ops.microsoft.fused_layers import with_bias
 from castiron.compiler.ops.quantized_layers import float_product
 from castiron.compiler.ops.registry import lowering
-from castiron.compiler.ops.rotary import Angles, rotated
-from castiron.compiler.ops.slicing import replaced
 from castiron.compiler.symbolic import Expr, Size
 from castiron.format.dtypes import DType
 
 _COMMON_ATTRIBUTES = {"num_heads": int, "scale": float, "mask_filter_value": float, "unidirectional": int}
 
 
-def _parts(node: Node, x: Tensor, widths: list[Size]) -> list[Tensor]:
+def parts(node: Node, x: Tensor, widths: list[Size]) -> list[Tensor]:
     """Of the last axis."""
     node.require_rank(x, 1)
     node.require_equal(x.shape[-1], symbolic.total(widths), "a packed width and the sum of its parts")
@@ -55,7 +53,7 @@ def _add_padding_mask(node: Node, bias: Bias, mask: Tensor, shape: Shape) -> Non
     bias.terms.append(lambda b, index: b.select(is_seen(b, index), 0, b.constant(penalty, DType.float32)))
 
 
-def _add_term(node: Node, bias: Bias, term: Tensor | None, shape: Shape) -> None:
+def add_term(node: Node, bias: Bias, term: Tensor | None, shape: Shape) -> None:
     if term is not None:
         node.require_kind("f", term)
         node.require_rank(term, 4, 4)
@@ -68,7 +66,7 @@ def _attend(
     scores, bias = Scores(node, queries, keys, node.attribute("scale", 0.0) or None), Bias()
     if mask is not None:
         _add_padding_mask(node, bias, mask, scores.shape)
-    _add_term(node, bias, term, scores.shape)
+    add_term(node, bias, term, scores.shape)
     if node.attribute("unidirectional", 0) == 1:
         *_, length, total = scores.shape
 
@@ -87,7 +85,7 @@ def _self_attention(
     widths = node.attribute("qkv_hidden_sizes", None) or [packed.shape[-1] // 3] * 3
     if len(widths) != 3 or any(symbolic.expr(width).low < 0 for width in widths):
         node.fail(f"qkv_hidden_sizes is {widths}, where three sizes are needed")
-    queries, keys, values = (split_heads(node, x, positive(node, "num_heads")) for x in _parts(node, packed, widths))
+    queries, keys, values = (split_heads(node, x, positive(node, "num_heads")) for x in parts(node, packed, widths))
     if past is not None:
         node.require_rank(past, 5, 5)
         node.require_equal(past.shape[0], 2, "the first size of the past and 2")
@@ -174,7 +172,7 @@ def multi_head_attention(
     node.require_rank(values, keys.rank, keys.rank)
     heads, width = positive(node, "num_heads"), queries.shape[2]
     widths: list[Size] = [width, width, values.shape[-1] * (heads if values.rank == 4 else 1)]
-    biases = [None] * 3 if bias is None else _parts(node, bias, widths)
+    biases = [None] * 3 if bias is None else parts(node, bias, widths)
     # Keys and values that come split into heads were cached, with their biases.
     queries, keys, values = (
         x if x.rank == 4 else split_heads(node, with_bias(node, x, each), heads)
@@ -183,116 +181,3 @@ def multi_head_attention(
     keys, values = after_past(node, past_keys, keys), after_past(node, past_values, values)
     past = symbolic.ZERO if past_keys is None else past_keys.shape[2]
     return [_attend(node, queries, keys, values, past, mask, term), keys, values]
-
-
-def _cache_after(node: Node, past: Tensor | None, new: Tensor, starts: Tensor, length: Expr) -> Tensor:
-    """Each sequence's past up to its start, then what is new, and then zeros."""
-    if past is not None:
-        node.require_same_type(past, new)
-
-    def element(b: KernelBuilder, index: Index) -> Value:
-        place = index[2] - read_position(b, starts, index[:1])
-
-        def nothing() -> Value:
-            return b.constant(0, DType.float64 if new.dtype is DType.float64 else DType.float32)
-
-        def fresh() -> Value:
-            is_new = symbolic.within(place, new.shape[2])
-            return b.choose(is_new, lambda: new.load(b, replaced(index, 2, place)), nothing)
-
-        return fresh() if past is None else b.choose(symbolic.less(place, 0), lambda: past.load(b, index), fresh)
-
-    return Pointwise(new.dtype, replaced(new.shape, 2, length), element)
-
-
-@lowering("com.microsoft.GroupQueryAttention")
-def group_query_attention(
-    node: Node,
-    queries: Tensor,
-    keys: Tensor | None,
-    values: Tensor | None,
-    past_keys: Tensor | None,
-    past_values: Tensor | None,
-    last_positions: Tensor,
-    longest: Tensor,
-    cosines: Tensor | None = None,
-    sines: Tensor | None = None,
-    positions: Tensor | None = None,
-    term: Tensor | None = None,
-    *others: Tensor | None,
-) -> list[Tensor]:
-    """Sinks, smoothing, quantized or sliding caches, norms of queries and keys and the scores' output are refused."""
-    expect_attributes(
-        node,
-        **dict.fromkeys(("num_heads", "kv_num_heads", "local_window_size", "do_rotary", "rotary_interleaved"), int),
-        **dict.fromkeys(("scale", "softcap"), float),
-        **dict.fromkeys(("qk_output", "sliding_window_cache"), 0),
-        **dict.fromkeys(("k_quant_type", "v_quant_type"), "NONE"),
-        smooth_softmax=int,
-        causal=1,
-    )
-    if any(others) or node.attribute("smooth_softmax", 0) == 1:
-        node.fail("smoothing, and the inputs after attention_bias, are not supported", "export it as ONNX's Attention")
-    if (keys is None) != (values is None) or (past_keys is None) != (past_values is None):
-        node.fail("it has keys without values, or values without keys")
-    require_floats(node, queries, keys, values)
-    node.require_rank(queries, 3, 3)
-    counts = [positive(node, name) for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
-    if keys is None or values is None:
-        queries, keys, values = _parts(node, queries, [queries.shape[2] // sum(counts) * count for count in counts])
-    queries, keys, values = (split_heads(node, x, n) for x, n in zip((queries, keys, values), counts, strict=True))
-    batch, _, new, width = queries.shape
-    keys, values = (shaped(node, x, (batch, counts[1], new, width), "a new key or value") for x in (keys, values))
-    past = symbolic.ZERO
-    if past_keys is not None and past_values is not None:
-        node.require_rank(past_keys, 4, 4)
-        past = past_keys.shape[2]
-        for each in (past_keys, past_values):
-            node.require_shape(each, replaced(keys.shape, 2, past), "the past")
-    total = node.size(node.integer(longest), "total_sequence_length")
-    length = symbolic.maximum(total, past)
-    node.require_kind("i", last_positions)
-    node.require_equal(last_positions.size, batch, "the length of seqlens_k and the batch")
-    lasts = views.reshape(last_positions, [batch])
-    starts = _start_positions(node, lasts, symbolic.equal(total, new), new, symbolic.minimum(past, length - new))
-
-    def first(b: KernelBuilder, index: Index) -> Expr:
-        return read_position(b, starts, index[:1])
-
-    if node.attribute("do_rotary", 0) == 1:
-        if cosines is None or sines is None:
-            node.fail("do_rotary is set, but it has no tables of sines and cosines")
-        listed = None if positions is None else shaped(node, positions, (batch, new), "position_ids")
-        is_prompt = symbolic.equal(total, new)
-
-        def position(b: KernelBuilder, row: Expr, token: Expr) -> Value:
-            if listed is None:
-                return b.integer(first(b, (row,)) + token)
-            # A prompt counts on from the very first position.
-            given = read_position(b, listed, (row * (1 - is_prompt), token * (1 - is_prompt)))
-            return b.integer(given + token * is_prompt)
-
-        angles = Angles.by_position(node, cosines, sines, position)
-        is_interleaved = node.attribute("rotary_interleaved", 0) == 1
-        queries, keys = (rotated(node, x, angles, is_interleaved=is_interleaved) for x in (queries, keys))
-    keys, values = (_cache_after(node, *pair, starts, length) for pair in ((past_keys, keys), (past_values, values)))
-    # A cache may be far longer than what is in use.
-    used_keys, used_values = (views.view(x, replaced(x.shape, 2, total), tuple) for x in (keys, values))
-    scores = Scores(node, queries, used_keys, node.attribute("scale", 0.0) or None, node.attribute("softcap", 0.0))
-    bias, window = Bias(), node.attribute("local_window_size", -1)
-    _add_term(node, bias, term, scores.shape)
-    bias.within(first, window - 1 if window >= 0 else None, 0)
-    bias.conditions.append(lambda b, index: symbolic.at_least(read_position(b, lasts, index[:1]), index[3]))
-    bias.may_hide_all = window >= 0
-    return [merge_heads(scores.attend(used_values, bias)), keys, values]
-
-
-def _start_positions(node: Node, lasts: Tensor, is_prompt: Expr, new: Expr, latest: Expr) -> Tensor:
-    """Where each sequence's new tokens go. A prompt starts at 0, and may be padded on the right."""
-    fault = node.fault("seqlens_k does not agree with total_sequence_length and the lengths of the past and the input")
-
-    def element(b: KernelBuilder, index: Index) -> Value:
-        start = b.select(is_prompt, 0, b.integer(read_position(b, lasts, index) + 1 - new))
-        return b.integer(b.checked_index(start, latest + 1, fault, from_end=False))
-
-    return Pointwise(DType.int64, lasts.shape, element, order=[0])

@@ -12,7 +12,7 @@ from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.ops import activations, normalization
-from castiron.compiler.ops.contrib import PLAINER, expect_attributes, refuse_inputs, require_floats
+from castiron.compiler.ops.contrib import expect_attributes, refuse_inputs, require_floats
 from castiron.compiler.ops.convolution import convolution
 from castiron.compiler.ops.matmul import gemm, wide_matmul
 from castiron.compiler.ops.registry import lowering
@@ -74,7 +74,10 @@ def fused_matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     expect_attributes(node, alpha=float, transA=int, transB=int, transBatchA=int, transBatchB=int)
     require_floats(node, a, b)
     if node.attribute("transA", 0) and a.rank > 1 and b.rank == 1:
-        node.fail("with transA and a vector on the right, ONNX Runtime's result is not the product", PLAINER)
+        node.fail(
+            "with transA and a vector on the right, ONNX Runtime's result is not the product",
+            "use Transpose and MatMul",
+        )
 
     def arranged(x: Tensor, name: str) -> Tensor:
         axes = list(range(x.rank))
@@ -125,13 +128,15 @@ def fused_convolution(
     return _activated(node, result, node.attribute("activation_params", []))
 
 
-def _normalized(node: Node, x: Tensor, gain: Tensor, shift: Tensor | None, *, is_centred: bool = True) -> Tensor:
-    """Along the last axis."""
+def normalized(
+    node: Node, x: Tensor, gain: Tensor, shift: Tensor | None, *, is_centred: bool = True, epsilon: float = _EPSILON
+) -> Tensor:
+    """Along the last axis. `epsilon` is for a node that has no such attribute."""
     node.require_kind("f", gain, *filter(None, [shift]))
     for name, each in (("gamma", gain), ("beta", shift)):
         if each is not None:
             node.require_shape(each, x.shape[-1:], name)
-    axes, epsilon = [x.rank - 1], node.attribute("epsilon", _EPSILON)
+    axes, epsilon = [x.rank - 1], node.attribute("epsilon", epsilon)
     mean, spread = normalization.moments(x, axes) if is_centred else (None, _mean_square(x, axes))
     inverse = node.pointwise(lambda value: 1 / mathematics.sqrt(value + epsilon), spread)
 
@@ -167,7 +172,7 @@ def skip_layer_normalization(
 ) -> list[Tensor | None]:
     """The outputs for training are refused."""
     total = _with_skip(node, x, skip, bias)
-    return [_normalized(node, total, gain, shift), None, None, total]
+    return [normalized(node, total, gain, shift), None, None, total]
 
 
 @lowering("com.microsoft.SkipSimplifiedLayerNormalization")
@@ -176,7 +181,7 @@ def skip_simplified_layer_normalization(
 ) -> list[Tensor | None]:
     """The outputs for training are refused."""
     total = _with_skip(node, x, skip, bias)
-    return [_normalized(node, total, gain, None, is_centred=False), None, None, total]
+    return [normalized(node, total, gain, None, is_centred=False), None, None, total]
 
 
 @lowering("com.microsoft.EmbedLayerNormalization")
@@ -219,7 +224,7 @@ def embed_layer_normalization(
     )
     if segments is not None and segment_ids is not None:
         total = node.pointwise(lambda a, b: a + b, total, embedded(segments, segment_ids, "segment"))
-    return [_normalized(node, total, gain, shift), _unmasked_count(node, mask, tokens), total]
+    return [normalized(node, total, gain, shift), _unmasked_count(node, mask, tokens), total]
 
 
 def _unmasked_count(node: Node, mask: Tensor | None, tokens: tuple[symbolic.Expr, ...]) -> Tensor:
