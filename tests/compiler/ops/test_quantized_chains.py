@@ -69,3 +69,9 @@ def test_depthwise_sums_are_exact_on_both_sides_of_24_bits(tmp_path, side, multi
     for zero in (0, 3, 255):
         expected = convolved(x.astype(int) - zero, w.astype(int) + 128, pads=(1, 1, 1, 1), group=11)
         np.testing.assert_array_equal(compiled.run(x=x, z=np.array(zero, np.uint8)), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_concatenation_is_quantized_part_by_part(tmp_path, dtype):
+    chain = "t = Tanh(a) b = DequantizeLinear(other, fine, zero) c = Concat<axis = 1>(t, b) r = Concat<axis = 1>(a, c)"
+    assert not divides(run_chain(tmp_path, chain, dtype))

@@ -14,7 +14,7 @@ from castiron.compiler.kernels.quantized import Codes, Dequantized, Flipped
 from castiron.compiler.kernels.tensor import Combiner, Pointwise, Tensor
 from castiron.compiler.ops.contrib import expect_attributes
 from castiron.compiler.ops.registry import lowering
-from castiron.compiler.ops.slicing import replaced
+from castiron.compiler.ops.slicing import replaced, with_parts
 from castiron.format.dtypes import DType
 
 _ROUNDER: Final = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
@@ -94,6 +94,13 @@ def quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -
     precision = node.dtype("precision", scale.dtype if is_usual_scale else DType.float32)
     if precision.kind != "f":
         node.fail(f"precision is {precision}, where a floating-point type is needed")
+    if (
+        dtype.bits == 8
+        and dtype.kind != "f"
+        and len(x.contents) > 1
+        and all(p.size == 1 for p in (scale, zero or scale))
+    ):
+        return _quantized_parts(node, x, scale, zero, dtype)
     scales, zeros = _laid_over(node, scale, x), None if zero is None else _laid_over(node, zero, x)
 
     def divided(b: KernelBuilder, index: Index) -> Value:
@@ -113,6 +120,13 @@ def quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -
         return formats.cast(b, value, dtype)
 
     return Pointwise(dtype, x.shape, element)
+
+
+def _quantized_parts(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    """A concatenation of bytes, so that each part can be written in place by the kernel that makes it."""
+    parts = [Codes.of(quantize(node, each.tensor, scale, zero), None).as_type(DType.uint8) for each in x.contents]
+    result = with_parts(x, [each.values for each in parts])
+    return result if dtype is DType.uint8 else Flipped(result)
 
 
 @lowering("DequantizeLinear")

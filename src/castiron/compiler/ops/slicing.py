@@ -39,7 +39,17 @@ def concat(node: Node, first: Tensor, *others: Tensor) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     starts = node.scope.running_totals([x.shape[axis] for x in parts])
-    shape = replaced(common, axis, starts[-1])
+    return _joined(parts, axis, starts, replaced(common, axis, starts[-1]))
+
+
+def with_parts(whole: Tensor, parts: Sequence[Tensor]) -> Tensor:
+    """A concatenation like `whole`, of other parts of the same shapes."""
+    axis = next(axis for axis, start in enumerate(whole.contents[-1].origin) if start != 0)
+    return _joined(parts, axis, [each.origin[axis] for each in whole.contents], whole.shape)
+
+
+def _joined(parts: Sequence[Tensor], axis: int, starts: Sequence[Expr], shape: Index) -> Tensor:
+    first = parts[0]
 
     def element(b: KernelBuilder, index: Index, low: int = 0, high: int = len(parts)) -> Value:
         if high - low == 1:
