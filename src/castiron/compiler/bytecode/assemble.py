@@ -1,5 +1,6 @@
 """Turns the plans of a model's exports into a module, through the public builder."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,10 +9,12 @@ from typing import Final
 from castiron.compiler.bytecode.builder import ExecBuilder
 from castiron.compiler.bytecode.module import Module
 from castiron.compiler.bytecode.packing import BufferLimits
+from castiron.compiler.bytecode.producing import produced
 from castiron.compiler.bytecode.scalars import ScalarEmitter
 from castiron.compiler.bytecode.selection import TYPED_BUILTINS
 from castiron.compiler.host import plan
 from castiron.compiler.host.state_pairs import carried_values, with_known_state
+from castiron.compiler.kernel_ir.operations import Array
 from castiron.compiler.symbolic import Expr
 from castiron.errors import CompileError
 from castiron.format.bytecode import Arg
@@ -45,14 +48,13 @@ def assemble(
     exports = with_known_state(exports, carried)
     builder = ExecBuilder()
 
-    @functools.cache
-    def constant(blob: plan.Blob) -> Arg:
+    def pooled(blob: plan.Blob, array: Array) -> Arg:
         nonlocal buffer_size
-        array = blob.produce()
         buffer_size = max(buffer_size, array.nbytes + -array.nbytes % ALIGNMENT)
         assert (array.dtype, array.shape) == (blob.dtype.numpy, blob.shape), f"{blob.source} is not as declared"
         return builder.convert_constant(array, "device", source=blob.source)
 
+    constant = functools.cache(lambda blob: pooled(blob, blob.produce()))
     inputs = [port for export in exports for port in export.inputs if port.name in carried.values()]
     initial = {port.name: constant(port.default) for port in reversed(inputs) if port.default}
     variables = {
@@ -63,10 +65,11 @@ def assemble(
         _ExportEmitter(builder, export, constant, variables).emit(carried)
     for function in sizes:
         _emit_sizes(builder, function)
-    pooled = [constant(blob).value for blob in blobs]
+    with contextlib.closing(produced(blobs)) as arrays:
+        ordinals = [pooled(blob, next(arrays)).value for blob in blobs]
     for variant in variants:
         _refuse_clashes(exports, {each.function for each in variant.command_lists})
-        builder.add_variant(_with_pooled_constants(variant, pooled.__getitem__))
+        builder.add_variant(_with_pooled_constants(variant, ordinals.__getitem__))
     return builder.get(optimize=optimize, strip=strip, limits=BufferLimits(max_allocation=buffer_size))
 
 

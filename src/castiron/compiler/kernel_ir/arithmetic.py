@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import operator
+import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any, Final
 
 import numpy as np
@@ -39,10 +41,24 @@ _ON_CONDITIONS: Final[Mapping[str, Callable[[Expr, Expr], Expr]]] = {
 }
 
 
+@cache
 def integer_range(dtype: DType) -> tuple[int, int]:
     if dtype is BOOL:
         return 0, 1
     return (0, 2**dtype.bits - 1) if dtype.kind == "u" else (-(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1) - 1)
+
+
+@lru_cache(symbolic.REMEMBERED)
+def _rounded(double: bytes, dtype: DType) -> float:
+    """It takes the number's bytes, since 0.0 and -0.0 are equal as keys."""
+    return float(compute("convert", dtype, np.frombuffer(double)[0]))
+
+
+@lru_cache(symbolic.REMEMBERED)
+def _wrapped(number: int, dtype: DType) -> tuple[int, Expr]:
+    low, high = integer_range(dtype)
+    wrapped = (number - low) % (high - low + 1) + low
+    return wrapped, symbolic.expr(wrapped)
 
 
 def _is_within(value: Expr, dtype: DType) -> bool:
@@ -70,20 +86,24 @@ class Arithmetic:
         return instruction
 
     def pure(self, op: str, dtype: DType, lanes: int, operands: Sequence[Value], detail: Hashable = None) -> Value:
-        operands = [self.computed(value) for value in operands]
-        key = (op, dtype, detail, *(v if v.constant is None else (repr(v.constant), v.type) for v in operands))
+        return self._once(op, dtype, lanes, tuple(map(self.computed, operands)), detail)
+
+    def _once(self, op: str, dtype: DType, lanes: int, operands: tuple[Value, ...], detail: Hashable = None) -> Value:
+        """`pure`, for operands that are computed already. Most of a compile's instructions come through here."""
+        key: tuple[Hashable, ...] = (op, dtype, detail)
+        for value in operands:
+            key += (value,) if value.constant is None else (repr(value.constant), value.dtype, value.lanes)
         result: Value | None = self._known.get(key)
         if result is None:
-            result = self._known[key] = Value(self, dtype, lanes, is_pointer=op == "offset")
-            self.emit(op, operands, result, detail)
+            result = self._known[key] = Value(self, dtype, lanes, None, None, op == "offset")
+            result.producer = Instruction(op, result, operands, detail)
+            self.body.append(result.producer)
         return result
 
     def constant(self, number: float, dtype: DType) -> Value:
         if dtype.kind == "f":
-            return Value(self, dtype, constant=float(compute("convert", dtype, np.asarray(float(number)))))
-        low, high = integer_range(dtype)
-        wrapped = (int(number) - low) % (high - low + 1) + low
-        return Value(self, dtype, constant=wrapped, expr=symbolic.expr(wrapped))
+            return Value(self, dtype, 1, _rounded(struct.pack("d", number), dtype))
+        return Value(self, dtype, 1, *_wrapped(int(number), dtype))
 
     def integer(self, value: Size, dtype: DType = INDEX) -> Value:
         value = symbolic.expr(value)
@@ -118,7 +138,12 @@ class Arithmetic:
         return value if isinstance(value, Value) else self.integer(value, BOOL)
 
     def _values(self, numbers: Sequence[Number]) -> list[Value]:
-        (dtype,) = {number.dtype for number in numbers if isinstance(number, Value)}
+        dtype = None
+        for number in numbers:
+            if isinstance(number, Value):
+                assert dtype is None or dtype is number.dtype, f"{dtype} meets {number.dtype}"
+                dtype = number.dtype
+        assert dtype is not None
         return [number if isinstance(number, Value) else self.constant(number, dtype) for number in numbers]
 
     def splat(self, value: Value, lanes: int) -> Value:
@@ -128,15 +153,19 @@ class Arithmetic:
         assert value.lanes == 1
         if value.constant is not None:
             return Value(self, value.dtype, lanes, value.constant)
-        return self.pure("splat", value.dtype, lanes, [value], lanes)
+        return self._once("splat", value.dtype, lanes, (value,), lanes)
 
     def _lanewise(self, op: str, dtype: DType, operands: Sequence[Value]) -> Value:
-        operands = [self.computed(value) for value in operands]
-        lanes = max(value.lanes for value in operands)
-        if all(value.constant is not None for value in operands):
-            folded = compute(op, dtype, *(np.asarray(value.constant, value.dtype.numpy) for value in operands))
+        computed, lanes, is_constant = tuple(map(self.computed, operands)), 1, True
+        for value in computed:
+            lanes = value.lanes if value.lanes > lanes else lanes
+            is_constant = is_constant and value.constant is not None
+        if is_constant:
+            folded = compute(op, dtype, *(np.asarray(value.constant, value.dtype.numpy) for value in computed))
             return self.splat(self.constant(folded.item(), dtype), lanes)
-        return self.pure(op, dtype, lanes, [self.splat(value, lanes) for value in operands])
+        if lanes > 1:
+            computed = tuple([value if value.lanes == lanes else self.splat(value, lanes) for value in computed])
+        return self._once(op, dtype, lanes, computed)
 
     def apply(self, op: str, *numbers: Number) -> Value:
         """Any operation of the IR whose operands have one type."""
@@ -272,6 +301,8 @@ class Arithmetic:
         if value.expr is None or value.constant is not None:
             return value
         number = self._expand(value.expr)
+        if value.dtype is INDEX and number.constant is None:
+            return number
         if value.dtype is not BOOL:
             return (
                 self.convert(number, value.dtype)
@@ -307,14 +338,17 @@ class Arithmetic:
         terms = []
         for atoms, factor in value.terms:
             factors = [self._expand(atom.expr) for atom in atoms]
-            factors += [self.constant(factor, INDEX)] * (factor != 1 or not atoms)
+            if factor != 1 or not atoms:
+                factors.append(self.constant(factor, INDEX))
             terms.append(self._chain("mul", factors))
         return self._chain("add", terms)
 
     def _chain(self, op: str, values: list[Value]) -> Value:
+        if len(values) == 1:
+            return values[0]
         result, *others = sorted(values, key=lambda value: (value.lanes, value.constant is not None))
         for other in others:
-            result = self._raw(op, result, other)
+            result = self._lanewise(op, result.dtype, (result, other))
         return result
 
     def _atom(self, atom: Atom) -> Value:

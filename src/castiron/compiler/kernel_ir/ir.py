@@ -125,6 +125,10 @@ class Function:
     faults: tuple[Fault, ...] = ()  # what each status from 1 on means
 
     @cached_property
+    def callees(self) -> dict[str, Function]:
+        return {each.detail.name: each.detail for each in walk(self.body) if each.op == "call"}
+
+    @cached_property
     def text(self) -> str:
         """Without the name, so that equal functions have equal texts."""
         names: dict[Value, str] = {}
@@ -149,15 +153,16 @@ class Function:
 
 
 def walk(body: list[Instruction]) -> Iterator[Instruction]:
-    for instruction in body:
-        yield instruction
-        for inner in instruction.bodies:
-            yield from walk(inner)
+    pending = body[::-1]
+    while pending:
+        yield (instruction := pending.pop())
+        for inner in instruction.bodies[::-1]:
+            pending += inner[::-1]
 
 
 def routines(functions: Iterable[Function]) -> dict[str, Function]:
     """All that these call, by name."""
-    called = {each.detail.name: each.detail for f in functions for each in walk(f.body) if each.op == "call"}
+    called = {name: callee for function in functions for name, callee in function.callees.items()}
     return {**routines(called.values()), **called} if called else {}
 
 
@@ -167,6 +172,7 @@ def without_dead_code(body: list[Instruction], live: set[Value]) -> list[Instruc
     for each in reversed(body):
         if each.result is None or each.bodies or each.op == "call" or each.result in live:
             live.update(each.operands)
-            each.bodies = tuple(without_dead_code(inner, live) for inner in each.bodies[::-1])[::-1]
+            if each.bodies:
+                each.bodies = tuple(without_dead_code(inner, live) for inner in each.bodies[::-1])[::-1]
             kept.append(each)
     return kept[::-1]

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import math
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache, reduce
@@ -18,6 +19,7 @@ Kind: TypeAlias = Literal["floordiv", "mod", "min", "max", "nonnegative", "zero"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
 _LARGEST_MERGED: Final = 1 << 31  # divisor that may be rewritten, which keeps its numerator within 64 bits
+_NO_SYMBOLS: Final[frozenset[Symbol]] = frozenset()
 REMEMBERED: Final = 1 << 14  # results of each operation: a model's layers ask the same questions over and over
 
 
@@ -53,6 +55,7 @@ class Operation(Atom):
 
 
 _atoms: Final[weakref.WeakValueDictionary[str, Atom]] = weakref.WeakValueDictionary()
+_interning: Final = threading.Lock()  # or threads that compile at once could each get an atom for one key
 _key_of: Final = operator.attrgetter("key")
 _AtomT = TypeVar("_AtomT", bound=Atom)
 
@@ -61,7 +64,8 @@ def _intern(atom: _AtomT, key: str, low: int, high: int) -> _AtomT:
     # A digest keeps the keys of deeply nested expressions short.
     atom.key = key if len(key) < 80 else "~" + hashlib.blake2b(key.encode(), digest_size=16).hexdigest()
     atom.low, atom.high = max(low, INT64_MIN), min(high, INT64_MAX)
-    known = _atoms.setdefault(atom.key, atom)
+    with _interning:
+        known = _atoms.setdefault(atom.key, atom)
     assert isinstance(known, type(atom))
     return known
 
@@ -87,11 +91,13 @@ def _operation(kind: Kind, operands: tuple[Expr, ...], low: int, high: int) -> E
 class Expr:
     """A sum of terms, each a coefficient times a monomial. The constant term, if any, comes first."""
 
+    __slots__ = ("_hash", "_key", "constant", "high", "low", "symbols", "terms")
+
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
-        self.terms = terms
+        self.terms, self._key = terms, ""
         self.constant: int | None = 0 if not terms else terms[0][1] if len(terms) == 1 and not terms[0][0] else None
         self._hash = hash(terms if self.constant is None else self.constant)
-        self.low, self.high = _bounds(terms)
+        self.low, self.high, self.symbols = _summary(terms)
 
     def __hash__(self) -> int:
         return self._hash
@@ -114,13 +120,11 @@ class Expr:
 
         return " + ".join(term(*each) for each in reversed(self.terms)).replace("+ -", "- ") or "0"
 
-    @cached_property
+    @property
     def key(self) -> str:
-        return "+".join(f"{factor}*{'*'.join(map(_key_of, monomial))}" for monomial, factor in self.terms)
-
-    @cached_property
-    def symbols(self) -> frozenset[Symbol]:
-        return frozenset().union(*(atom.symbols for monomial, _ in self.terms for atom in monomial))
+        if not self._key:
+            self._key = "+".join([f"{factor}*{'*'.join(map(_key_of, monomial))}" for monomial, factor in self.terms])
+        return self._key
 
     @property
     def atom(self) -> Atom | None:
@@ -162,7 +166,11 @@ class Expr:
 
     def rebuild(self, replace: Callable[[Atom], Expr]) -> Expr:
         """The same polynomial over other atoms."""
-        return total(product(map(replace, monomial)) * factor for monomial, factor in self.terms)
+        terms: list[tuple[Monomial, int]] = []
+        for monomial, factor in self.terms:
+            value = replace(monomial[0]) if len(monomial) == 1 else product(map(replace, monomial))
+            terms += [(atoms, coefficient * factor) for atoms, coefficient in value.terms]
+        return _collect(terms)
 
     def substitute(self, values: Mapping[Symbol, Expr]) -> Expr:
         done: dict[Atom, Expr] = dict(values.items())
@@ -186,16 +194,22 @@ class Expr:
 Size: TypeAlias = Expr | int
 
 
-def _bounds(terms: Iterable[tuple[Monomial, int]]) -> tuple[int, int]:
-    low = high = 0
+def _summary(terms: Iterable[tuple[Monomial, int]]) -> tuple[int, int, frozenset[Symbol]]:
+    """The least value, the greatest, and the symbols."""
+    low, high, symbols = 0, 0, _NO_SYMBOLS
     for monomial, factor in terms:
         least = most = factor
         for atom in monomial:
-            corners = (least * atom.low, least * atom.high, most * atom.low, most * atom.high)
-            least, most = min(corners), max(corners)
+            symbols = symbols | atom.symbols if symbols else atom.symbols
+            if least >= 0 and atom.low >= 0:
+                least, most = least * atom.low, most * atom.high
+            else:
+                corners = (least * atom.low, least * atom.high, most * atom.low, most * atom.high)
+                least, most = min(corners), max(corners)
         low, high = low + least, high + most
-    # The VM traps on sizes that leave 64 bits.
-    return (low, high) if low == high else (max(low, INT64_MIN), min(high, INT64_MAX))
+    if low != high:  # the VM traps on sizes that leave 64 bits
+        low, high = low if low > INT64_MIN else INT64_MIN, high if high < INT64_MAX else INT64_MAX
+    return low, high, symbols
 
 
 def expr(value: Size) -> Expr:
@@ -215,17 +229,26 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Expr:
     sums: dict[Monomial, int] = {}
     for monomial, factor in terms:
         sums[monomial] = sums.get(monomial, 0) + factor
-    return Expr(tuple(sorted((term for term in sums.items() if term[1]), key=lambda t: tuple(map(_key_of, t[0])))))
+    kept = [term for term in sums.items() if term[1]]
+    if len(kept) > 1:
+        kept.sort(key=lambda term: tuple(map(_key_of, term[0])))
+    return Expr(tuple(kept))
 
 
 @lru_cache(REMEMBERED)
 def _add(a: Expr, b: Size) -> Expr:
-    return _collect((*a.terms, *expr(b).terms))
+    b = expr(b)
+    return _collect(a.terms + b.terms) if a.terms and b.terms else a if a.terms else b
 
 
 @lru_cache(REMEMBERED)
 def _multiply(a: Expr, b: Size) -> Expr:
-    pairs = itertools.product(a.terms, expr(b).terms)
+    b = expr(b)
+    if a.constant is not None:
+        a, b = b, a
+    if (by := b.constant) is not None:  # the terms keep their order
+        return a if by == 1 else Expr(tuple([(monomial, factor * by) for monomial, factor in a.terms])) if by else ZERO
+    pairs = itertools.product(a.terms, b.terms)
     return _collect((tuple(sorted(left + right, key=_key_of)), x * y) for (left, x), (right, y) in pairs)
 
 

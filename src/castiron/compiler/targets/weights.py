@@ -1,5 +1,6 @@
 """Packs a product's constant operand into panels."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Final
@@ -59,7 +60,8 @@ def source_of(product: Contraction) -> str:
 def _narrowest(values: Array) -> Packing:
     def survive(narrowed: Callable[[Array], Array]) -> bool:
         """Bits are compared, since a processor may be set to take subnormal numbers for zero."""
-        parts = np.nditer(values, ["external_loop", "buffered"], buffersize=_CHUNK)
+        rest = np.nditer(values, ["external_loop", "buffered"], buffersize=_CHUNK)
+        parts = itertools.chain([values.flat[:PANEL]], rest)  # the first few settle it for most weights
         bits = (np.asarray(part, np.float32).view(np.uint32) for part in parts)
         with np.errstate(all="ignore"):
             return all(np.array_equal(narrowed(each), each) for each in bits)

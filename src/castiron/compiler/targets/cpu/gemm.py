@@ -107,7 +107,9 @@ class GemmKernel(Gemm):
         if weights is not None:
             pointer = b.parameter(weights, self.micro.accumulator, is_pointer=True)
             self.weights = Right(pointer, self.total_depth * packing.words, packing)
-            self.streams = symbolic.at_least(self.register_tile.rows, self.rows)
+            # Whole images that each have more rows than a tile never do, which spares a routine.
+            if math.gcd(*(factor for _, factor in self.rows.terms)) <= self.register_tile.rows:
+                self.streams = symbolic.at_least(self.register_tile.rows, self.rows)
         self.in_place = in_place(self.product, b.stored, self.micro.left, PANEL // packing.words)
         self.depth = Depth(
             self.in_place.axes if self.in_place else [(self.total_depth, symbolic.ONE)], self.block_depth

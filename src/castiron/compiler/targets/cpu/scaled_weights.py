@@ -40,6 +40,7 @@ _FLOAT16_BLOCK: Final = 64
 _LONGEST_NORMAL_BLOCK: Final = 512  # of normal weights, which would have three quarters of TF32's error
 _MOST_LOST: Final = 1 / 16  # of all weights
 _CHUNK: Final = 1 << 18  # weights that are looked at together
+_MOST_KEPT: Final = 1 << 23  # weights that are transposed and transformed just once for both looks
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +93,8 @@ def packed(
 
     def make() -> ScaledWeights | None:
         values = constants.evaluate(product.rhs)
-        equalisers = _equalisers(lambda: (part for _, part in chunks(values)), max(blocks))
+        kept = list(chunks(values)) if batch * depth * columns <= _MOST_KEPT else None
+        equalisers = _equalisers(lambda: (part for _, part in kept or chunks(values)), max(blocks))
         if equalisers is None:
             return None
         shape = (batch, start + panels * stride)
@@ -109,7 +111,8 @@ def packed(
         words[:, :depth] = equalisers.view(np.int32)
         divisors = np.where(equalisers > 0, equalisers, np.float32(1))[..., None]
         for first, part in chunks(constants.evaluate(product.rhs)):
-            whole = np.pad(part / divisors, ((0, 0), (0, 0), (0, -part.shape[-1] % PANEL)))
+            whole = np.zeros((batch, depth, -(-part.shape[-1] // PANEL) * PANEL), np.float32)
+            np.divide(part, divisors, out=whole[..., : part.shape[-1]])
             own = _in_panels(whole, blocks, is_narrow=weights.packed(blobs, product).dtype is not DType.float32)
             words[:, start + first // PANEL * stride :][:, : own.shape[1]] = own
         return words

@@ -85,7 +85,8 @@ class CpuTarget(Target):
         layouts: dict[Tensor, Blob] = {table: weights.packed(blobs, product) for table, product in tied.items()}
         product = stage.units[0].producer
         if isinstance(product, Contraction) and product.rhs.constant_size is not None:
-            layouts[product] = self._weights(product, run, blobs)
+            choice = (run, self._scales(product), self.level.has_tiles)  # levels that agree in this look only once
+            layouts[product] = blobs.in_layout(product, choice, partial(self._weights, product, run, blobs))
         return layouts
 
     def _scales(self, product: Contraction) -> bool:

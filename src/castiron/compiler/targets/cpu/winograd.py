@@ -96,10 +96,12 @@ def packed(blobs: Blobs, product: Contraction) -> Blob:
 def transformed_weights(windows: Array) -> Array:
     """From [..., 3, 3, channels, filters] to [..., 4, 4, channels, filters], rounded once."""
     result = windows.astype(np.float64, order="C")
-    for axis in (-4, -3):
+    for axis, dtype in ((-4, np.float64), (-3, np.float32)):
         first, middle, last = np.moveaxis(result, axis, 0)
-        result = np.stack([first, (first + last + middle) / 2, (first + last - middle) / 2, last], axis)
-    return result.astype(np.float32)
+        result = np.empty((*result.shape[:axis], 4, *result.shape[axis + 1 :]), dtype)
+        places, ends = np.moveaxis(result, axis, 0), first + last
+        places[0], places[1], places[2], places[3] = first, (ends + middle) * 0.5, (ends - middle) * 0.5, last
+    return result
 
 
 def _both_ways(line: Callable[..., Sequence[Value]], square: Sequence[Sequence[Value]]) -> list[Value]:
