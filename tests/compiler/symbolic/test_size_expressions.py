@@ -67,3 +67,15 @@ def test_the_sizes_of_strided_windows_do_not_nest():
         size = (size - 1) // 2 + 1
     assert size == (N.expr + 31) // 32
     assert size.low == 0
+
+
+def test_the_range_of_a_step_holds():
+    rng, bounded = random.Random(0), 0
+    for _ in range(400):
+        built, _ = random_expression(rng, rng.randint(1, 3))
+        low, high = symbolic.step_range(built, SIGNED)
+        bounded += SIGNED in built.symbols and high < 100
+        for point in rng.sample(POINTS, 6):
+            given = {name: expr(size) for name, size in point.items()}
+            assert low <= int(built.substitute(given | {SIGNED: given[SIGNED] + 1}) - built.substitute(given)) <= high
+    assert bounded > 20

@@ -362,6 +362,9 @@ class Builder(Arithmetic):
             offsets = self.splat(self.integer(self._by_lane(offset) - base), lanes)
             return self._read("gather", [self.offset(pointer, base), offsets], lanes)
 
+        if (run := self._run_along_lanes(offset)) is not None:
+            start, is_run = run
+            return self.choose(is_run, lambda: self.load_vector(pointer, start, lanes), gather)
         if not step.low <= 1 <= step.high:
             return gather()
         result = self.variable(self.constant(0, pointer.dtype))
@@ -370,6 +373,15 @@ class Builder(Arithmetic):
         with self.otherwise():
             result.set(self.load_vector(pointer, base, 1) if (step.low, step.high) == (0, 1) else gather())
         return result.get()
+
+    def _run_along_lanes(self, offset: Expr) -> tuple[Expr, Expr] | None:
+        """(the first lane's offset, whether the others follow it), for an index that wraps or stops at an edge."""
+        offset, lane, last = self._by_lane(offset), self._lanes.lane, self._lanes.count - 1
+        if lane is None or self._has_vectors(offset) or symbolic.step_range(offset, lane)[1] != 1:
+            return None
+        # With no step above 1, the ends are this far apart only if every step is 1.
+        first, final = (offset.substitute({lane: expr(each)}) for each in (0, last))
+        return first, symbolic.equal(final - first, last)
 
     def _pattern(self, offset: Expr) -> tuple[Expr, list[int]] | None:
         """(the lowest lane's offset, each lane's distance from it), if those are fixed and small."""

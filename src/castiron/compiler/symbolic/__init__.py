@@ -6,7 +6,17 @@ unless it cancels: n // n is 1, since nothing indexes an empty axis. Nothing wra
 does, so kernels/arithmetic.py keeps it as an expression only where that makes no difference.
 """
 
-from castiron.compiler.symbolic.derived import all_of, any_of, ceildiv, clamp, less, unequal, within, without_remainders
+from castiron.compiler.symbolic.derived import (
+    all_of,
+    any_of,
+    ceildiv,
+    clamp,
+    less,
+    step_range,
+    unequal,
+    within,
+    without_remainders,
+)
 from castiron.compiler.symbolic.expressions import (
     INT64_MAX,
     INT64_MIN,
@@ -60,6 +70,7 @@ __all__ = [
     "product",
     "select",
     "stays_in_64_bits",
+    "step_range",
     "symbol",
     "total",
     "unequal",

@@ -1,5 +1,6 @@
 """Operations that are spelled with those of the canonical form."""
 
+import math
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -11,6 +12,7 @@ from castiron.compiler.symbolic.expressions import (
     Expr,
     Operation,
     Size,
+    Symbol,
     at_least,
     equal,
     expr,
@@ -70,3 +72,24 @@ def without_remainders(value: Expr) -> Expr:
                 if operations(expanded) < operations(value):
                     return without_remainders(expanded)
     return value
+
+
+def step_range(value: Expr, variable: Symbol) -> tuple[float, float]:
+    """Bounds on how much `value` rises when `variable` rises by 1."""
+    low = high = 0.0
+    for atoms, factor in value.terms:
+        if any(variable in atom.symbols for atom in atoms):
+            steps = _atom_step_range(atoms[0], variable) if len(atoms) == 1 else (-math.inf, math.inf)
+            low, high = low + min(factor * step for step in steps), high + max(factor * step for step in steps)
+    return low, high
+
+
+def _atom_step_range(atom: Atom, variable: Symbol) -> tuple[float, float]:
+    if not isinstance(atom, Operation):
+        return 1, 1
+    lows, highs = zip(*(step_range(each, variable) for each in atom.operands), strict=True)
+    if atom.kind in ("min", "max"):
+        return min(lows), max(highs)
+    if atom.kind == "mod" and lows[0] >= 0 and atom.operands[1].low >= 0 and variable not in atom.operands[1].symbols:
+        return -math.inf, highs[0]
+    return -math.inf, math.inf

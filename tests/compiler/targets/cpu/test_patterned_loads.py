@@ -47,3 +47,23 @@ def test_convolution_of_tiny_groups(tmp_path, target, channels, filters, kernel)
     for width in (1, 8, 19):
         x = normal(rng, 2, groups * channels, 5, width)
         assert_close(compiled.run(x=x), convolved(x, weights, (2, 1), (1, 1, 0, 1), group=groups))
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_an_index_that_turns_at_an_edge_is_loaded_whole_elsewhere(tmp_path, target, mode):
+    graph = f'g (float[n] x) => (float[?] y) {{ y = Pad<mode = "{mode}">(x, pads) }}'
+    compiled = Compiled(tmp_path, model_of(graph, pads=np.array([9, 2])), target)
+    assert " load " in compiled.text
+    for length in range(10, 60):
+        x = np.arange(length, dtype=np.float32)
+        np.testing.assert_array_equal(compiled.run(x=x), np.pad(x, (9, 2), mode))
+
+
+@pytest.mark.parametrize(("width", "is_split"), [("n", True), (20, True), (11, False)])
+def test_a_tile_is_copied_row_by_row(tmp_path, width, is_split):
+    graph = f"g (float[2, {width}] x) => (y) {{ y = Tile(x, repeats) }}"
+    compiled = Compiled(tmp_path, model_of(graph, repeats=np.array([2, 5])))
+    assert ("gather" not in compiled.text) == is_split
+    for length in (0, 1, 37) if width == "n" else [width]:
+        x = normal(np.random.default_rng(0), 2, length)
+        np.testing.assert_array_equal(compiled.run(x=x), np.tile(x, (2, 5)))

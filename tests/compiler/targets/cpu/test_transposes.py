@@ -50,3 +50,12 @@ def test_a_resizing_between_convolutions_keeps_their_layout(tmp_path):
     compiled = Compiled(tmp_path, model)
     assert "transpose_by" not in compiled.text
     assert_close(compiled.run(x=x), ReferenceEvaluator(model).run(None, {"x": x})[0])
+
+
+@pytest.mark.parametrize("name", ["uint8", "int16", "int64", "bool"])
+def test_other_types(tmp_path, target, name):
+    compiled = Compiled(tmp_path, model_of(f"g ({name}[a, b] x) => (y) {{ y = Transpose(x) }}"), target)
+    assert ("transpose_by" in compiled.text) == (name != "bool")
+    for shape in [(0, 5), (1, 1), (16, 32), (130, 277)]:
+        x = np.random.default_rng(4).integers(0, 99, shape).astype(name)
+        np.testing.assert_array_equal(compiled.run(x=x), x.T)

@@ -15,18 +15,23 @@ from castiron.compiler.kernels.layout import full_index, long_shape
 from castiron.compiler.kernels.procedure import Phase
 from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
 from castiron.compiler.schedule.schedule import Stage, Unit
-from castiron.compiler.symbolic import Expr, Size, Symbol, ceildiv, expr, maximum, minimum
+from castiron.compiler.symbolic import Expr, Operation, Size, Symbol, ceildiv, expr, maximum, minimum
 from castiron.compiler.targets.cpu import transposes
 from castiron.compiler.targets.cpu.accesses import Accesses
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.panels import F32, PANEL
+from castiron.format.dtypes import DType
 
 Body = Callable[[KernelBuilder, Index], object]
 
 _GRAIN: Final = 8192  # elements in a task: a microsecond or two, which dwarfs the cost of claiming it
-_FEW: Final = 4  # elements, such as a pixel's colours, for which a gather costs more than it saves
+_FEW: Final = 4  # elements, such as a pixel's colours, for which a gather or a masked store costs more than it saves
 _SQUARES: Final = 8  # along each side of a transposed block, whose rows then stay in cache on both sides
-_SUM_BLOCK: Final = 256  # terms that one lane adds up in a row, which bounds the rounding error of long sums
+_COSTLY: Final = ("fma", "div", "sqrt", "for", "while")
+_SHORTEST_PERIOD: Final = 16  # elements, which then fill most of their vectors
+_CHEAP_TERM: Final = 3  # instructions
+_LONG_ROW: Final = 8  # vectors of several registers
+SUM_BLOCK: Final = 256  # terms that one lane adds up in a row, which bounds the rounding error of long sums
 
 
 class _Axes:
@@ -38,6 +43,8 @@ class _Axes:
         result = body(trace, index)
         if isinstance(result, Value):
             trace.computed(result)
+        self._offsets, self._index = [offset for _, offset in trace.offsets], index
+        self.is_cheap = all(each.op not in _COSTLY for each in trace.body)
         used = {each for key in trace.parameters if isinstance(key, Expr) for each in key.symbols}
 
         def slopes(axis: int) -> list[Expr] | None:
@@ -58,6 +65,16 @@ class _Axes:
         self.strided = [trace.strided(index[group[-1]]) for group in self._groups]
         self.ways = trace.ways(index[self._groups[-1][-1]]) if self._groups and trace.writes_bytes else 1
         self.extents = [symbolic.product(self._shape[axis] for axis in group) for group in self._groups]
+
+    def period(self) -> Expr | None:
+        """A length after which an access starts over along the last axis, as a Tile's does. Two loops need no remainder."""
+        atoms = (atom for offset in self._offsets for atoms, _ in offset.terms for atom in atoms)
+        for atom in atoms:
+            if isinstance(atom, Operation) and atom.kind == "mod" and atom.operands[:1] == self._index[-1:]:
+                period = atom.operands[1]
+                if period.high >= _SHORTEST_PERIOD and self._shape[-1] // period * period == self._shape[-1]:
+                    return period
+        return None
 
     def index(self, counters: Sequence[Expr]) -> Index:
         found: dict[int, Expr] = {}
@@ -93,7 +110,7 @@ def elementwise(b: Task, shape: Sequence[Size], body: Body, work: Size = 1) -> E
         body(b, axes.index(()))
         return symbolic.ONE
     *rows, length = axes.extents
-    if rows and length.high <= _FEW and axes.strided[-1]:
+    if rows and length.high <= _FEW and (axes.strided[-1] or axes.is_cheap):
 
         def one_by_one(row: Index) -> None:
             with b.loop(length) as i:
@@ -131,19 +148,24 @@ def _store_element(b: KernelBuilder, long_index: Index, unit: Unit) -> None:
 def pointwise(b: Task, unit: Unit) -> Expr:
     tensor, body = unit.producer, partial(_store_element, unit=unit)
     axes = _Axes(b, long_shape(tensor), body)
-    if formats.compute_type(tensor.dtype) is F32 and len(axes.extents) > 1:
+    if tensor.dtype is not DType.bool and len(axes.extents) > 1:
         # The store is strided along every loop but the last, and the transposition takes care of that one.
         along = min(reversed(range(len(axes.extents) - 1)), key=axes.strided.__getitem__)
         if axes.strided[along] <= axes.strided[-1] and min(axes.extents[along].high, axes.extents[-1].high) > _FEW:
             return _transposing(b, unit, axes, along)
-    return elementwise(b, long_shape(tensor), body)
+    if (period := axes.period()) is None:
+        return elementwise(b, long_shape(tensor), body)
+    *rows, length = long_shape(tensor)
+    return elementwise(b, (*rows, length // period, period), lambda b, i: body(b, (*i[:-2], i[-2] * period + i[-1])))
 
 
 def _transposing(b: Task, unit: Unit, axes: _Axes, along: int) -> Expr:
     """The reads run along one loop, and the stores along the last."""
     tensor, (*outer, length) = unit.producer, axes.extents
     assert isinstance(tensor, Pointwise)
-    width, panel = outer.pop(along), b.scratch(F32, PANEL * PANEL)
+    width, panel = outer.pop(along), b.scratch(formats.compute_type(tensor.dtype), PANEL * PANEL)
+    if b.width > 1 and panel.dtype.itemsize < F32.itemsize:
+        b.width = PANEL  # a row of a square fits one register
 
     def transpose(others: Index, top: Expr, left: Expr) -> None:
         def at(last: Expr, i: Expr) -> Index:
@@ -189,7 +211,7 @@ def _accumulate(b: KernelBuilder, reduction: Reduction, index: Index, lanes: int
             with b.loop(length if count is None else minimum(length, expr(first) + count), first, below=length) as i:
                 add(i)
 
-    block = _SUM_BLOCK * (16 if lanes else 1)
+    block = SUM_BLOCK * (16 if lanes else 1)
     total = b.variable(identity, lanes if length != 1 else None)
     with b.loops(outer) as counters:
         if (
@@ -206,10 +228,17 @@ def _accumulate(b: KernelBuilder, reduction: Reduction, index: Index, lanes: int
     return total.get()
 
 
-def across_results(b: Task, unit: Unit) -> Expr:
+def reduce_row(b: KernelBuilder, reduction: Reduction, index: Index) -> Value:
+    """One result, from vectors of its terms."""
+    trace = Accesses(b)
+    is_cheap = trace.cost(reduction.term(trace, reduction.index, reduction.position)) <= _CHEAP_TERM
+    # One total would wait for itself. A short row is spared that, since the processor overlaps it with the next.
+    with b.widened(reduction.extents[-1] // _LONG_ROW if is_cheap else 0):
+        return b.across_lanes(_accumulate(b, reduction, index, b.width), reduction.combine)
+
+
+def across_results(b: Task, unit: Unit, reduction: Reduction) -> Expr:
     """A reduction in which each lane has a result of its own."""
-    reduction = unit.producer
-    assert isinstance(reduction, Reduction)
 
     def body(b: KernelBuilder, long_index: Index) -> None:
         index = full_index(reduction, long_index)
@@ -226,8 +255,7 @@ def row_by_row(b: Task, stage: Stage) -> Expr:
         for unit in stage.units:
             if isinstance(unit.producer, Reduction):
                 index = full_index(unit.producer, row)
-                parts = _accumulate(b, unit.producer, index, b.width)
-                unit.store(b, index, b.across_lanes(parts, unit.producer.combine))
+                unit.store(b, index, reduce_row(b, unit.producer, index))
             else:
                 _store_row(b, unit, row)
 

@@ -21,6 +21,7 @@ from castiron.format.dtypes import DType
 
 _LONGEST_FLOAT32_SUM: Final = 1024  # longer ones are added up in blocks, to bound their rounding error
 _AT_ONCE: Final = 8
+_WIDE_AT_ONCE: Final = 6  # of 64-bit sums, each of which takes two of as few as 16 registers
 _LONGEST_UNROLLED: Final = 9
 
 
@@ -44,7 +45,8 @@ def across_neighbours(b: Task, unit: Unit) -> Expr:
     *outer, width, channels = long_shape(reduction)
     *outer_taps, taps = reduction.extents
     is_unrolled = taps.constant is not None and taps.constant <= _LONGEST_UNROLLED
-    results = b.scratch(reduction.dtype, _AT_ONCE * b.width)
+    at_once = _AT_ONCE if reduction.dtype.bits < 64 else _WIDE_AT_ONCE
+    results = b.scratch(reduction.dtype, at_once * b.width)
 
     def accumulate(indices: Sequence[Index], first_slot: Size) -> None:
         totals = [b.variable(reduction.identity(b), b.width) for _ in indices]
@@ -61,24 +63,24 @@ def across_neighbours(b: Task, unit: Unit) -> Expr:
         unit.store(b, index, reduction.term(b, index, tuple(size - 1 for size in reduction.extents)))
 
     def run(block: Index) -> None:
-        first = block[-1] * _AT_ONCE
-        stop = minimum(first + _AT_ONCE, width)
-        is_whole = symbolic.at_least(width, first + _AT_ONCE)
+        first = block[-1] * at_once
+        stop = minimum(first + at_once, width)
+        is_whole = symbolic.at_least(width, first + at_once)
 
         def vectors(channel: Expr) -> None:
             def at(place: Expr) -> Index:
                 return full_index(reduction, (*block[:-1], place, channel))
 
             with b.when(is_whole):
-                accumulate([at(first + slot) for slot in range(_AT_ONCE)], 0)
+                accumulate([at(first + slot) for slot in range(at_once)], 0)
             with b.otherwise(), b.loop(stop, first, below=width) as place:
                 accumulate([at(place)], place - first)
             with b.loop(stop, first, below=width) as place:
                 unit.store(b, at(place), b.load_vector(results, (place - first) * b.width, b.width))
 
-        with b.loop(first + 2 * _AT_ONCE, first + _AT_ONCE) as place:
+        with b.loop(first + 2 * at_once, first + at_once) as place:
             prefetch.fetch_row(b, long_shape(reduction), newest, (*block[:-1], place, symbolic.ZERO), channels)
         b.for_each(channels, vectors)
 
-    work = _AT_ONCE * channels * symbolic.product(reduction.extents) // 4
-    return spread(b, b.number, (*outer, ceildiv(width, _AT_ONCE)), work, run)
+    work = at_once * channels * symbolic.product(reduction.extents) // 4
+    return spread(b, b.number, (*outer, ceildiv(width, at_once)), work, run)

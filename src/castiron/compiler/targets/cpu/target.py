@@ -22,6 +22,7 @@ from castiron.compiler.targets.cpu import (
     scaled_gemm,
     scaled_weights,
     scaled_winograd,
+    streaming,
     winograd,
 )
 from castiron.compiler.targets.cpu.amx import AmxKernel
@@ -118,6 +119,17 @@ class CpuTarget(Target):
         return [self._dispatch(job, "procedure", step) for step in steps]
 
     def gemm(self, job: Job, product: Contraction) -> list[Dispatch]:
+        """Where the rows may or may not be one, there are two kernels, and a call gives one of them no tasks."""
+        is_vector = streaming.one_row(product)
+        found = []
+        if is_vector != 0:
+            vector = self._dispatch(job, "vector", lambda b: streaming.vector_product(b, job.unit, product))
+            found.append(replace(vector, tasks=vector.tasks * is_vector))
+        if is_vector != 1:
+            found += [replace(each, tasks=each.tasks * (1 - is_vector)) for each in self._tiled(job, product)]
+        return found
+
+    def _tiled(self, job: Job, product: Contraction) -> list[Dispatch]:
         unit, packed = job.unit, job.layouts.get(product)
         if isinstance(packed, winograd.TransformedWeights):
             return [
@@ -141,7 +153,9 @@ class CpuTarget(Target):
     def reduction(self, job: Job, reduction: Reduction) -> list[Dispatch]:
         if neighbours.applies(reduction, job.stored):
             return [self._dispatch(job, "neighbours", partial(neighbours.across_neighbours, unit=job.unit))]
-        return [self._dispatch(job, "reduction", partial(loops.across_results, unit=job.unit))]
+        if streaming.runs_down_columns(reduction, job.stored):
+            return [self._dispatch(job, "columns", lambda b: streaming.down_columns(b, job.unit, reduction))]
+        return [self._dispatch(job, "reduction", lambda b: loops.across_results(b, job.unit, reduction))]
 
     def pointwise(self, job: Job) -> list[Dispatch]:
         return [self._dispatch(job, "pointwise", partial(loops.pointwise, unit=job.unit))]
