@@ -18,6 +18,14 @@ TURNS = 3
 TOLERANCE = 1e-3  # of the largest magnitude, which leaves room for float16 and for ONNX Runtime's own approximations
 
 
+def make_symbolic(model):
+    """Leaves every size of the fed inputs open, but for those that are 1."""
+    for value in model.graph.input:
+        for dimension in value.type.tensor_type.shape.dim:
+            if dimension.dim_value > 1:
+                dimension.dim_param = f"size_{dimension.dim_value}"
+
+
 def peer_session(model, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -60,6 +68,7 @@ def main(argv=None):
     parser.add_argument(
         "pattern", nargs="?", default="", help="a regular expression for the names, such as 'Pool|TopK'"
     )
+    parser.add_argument("--symbolic", action="store_true", help="compile for inputs of any size")
     parser.add_argument("--threads", type=int, default=1, help="for each engine")
     parser.add_argument("--seconds", type=float, default=0.15, help="for each engine and case")
     arguments = parser.parse_args(argv)
@@ -70,6 +79,8 @@ def main(argv=None):
     print("| Case | castiron, µs | ONNX Runtime, µs | Speed |\n| --- | ---: | ---: | ---: |")
     for name in names:
         model, feeds = CASES[name]()
+        if arguments.symbolic:
+            make_symbolic(model)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.iron")
             castiron.compile(model, path, target="host")

@@ -11,7 +11,7 @@ from castiron.compiler.kernel_ir import formats, mathematics
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels import views
 from castiron.compiler.kernels.fusion import KernelBuilder
-from castiron.compiler.kernels.indexing import Index, Shape
+from castiron.compiler.kernels.indexing import Index, Shape, flatten, unflatten
 from castiron.compiler.kernels.procedure import Output, Phase, Procedure
 from castiron.compiler.kernels.tensor import Reduction, Tensor
 from castiron.compiler.ops.registry import lowering
@@ -51,16 +51,16 @@ _Step = Callable[[Value], Value]
 def _scanned(x: Tensor, lines: Lines, begin: Callable[[KernelBuilder], _Step], *, reverse: bool = False) -> Tensor:
     """`begin` sets up a line's state, and gives the function that takes each element to its result."""
     outer, length, inner = lines.sizes
-    source, result = views.reshape(x, lines.sizes), Output(x.dtype, lines.sizes)
+    source, result = views.reshape(x, lines.sizes), Output(x.dtype, x.shape)
 
     def line(b: KernelBuilder, index: Index) -> None:
         step = begin(b)
         with b.loop(length) as i:
             at = (index[0], length - 1 - i if reverse else i, index[1])
-            result.store(b, at, step(source.load(b, at)))
+            result.store(b, unflatten(flatten(at, lines.sizes), x.shape), step(source.load(b, at)))
 
     Procedure([result], Phase((outer, inner), line, is_light=inner != 1))
-    return views.reshape(result, x.shape)
+    return result
 
 
 @lowering("CumSum", "CumProd")

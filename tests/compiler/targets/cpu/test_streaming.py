@@ -23,7 +23,9 @@ def test_a_vector_times_a_fed_matrix(tmp_path, target, is_transposed):
         np.testing.assert_array_equal(*found)
 
 
-@pytest.mark.parametrize(("rows", "is_fed", "kernel"), [(1, True, "vector"), (2, True, "product"), (1, False, "product")])
+@pytest.mark.parametrize(
+    ("rows", "is_fed", "kernel"), [(1, True, "vector"), (2, True, "product"), (1, False, "product")]
+)
 def test_weights_and_more_rows_keep_their_tiles(tmp_path, rows, is_fed, kernel):
     graph = f"g (float[{rows}, 64] x {', float[64, 64] w' * is_fed}) => (y) {{ y = MatMul(x, w) }}"
     weights = {} if is_fed else {"w": normal(np.random.default_rng(1), 64, 64)}
@@ -60,9 +62,9 @@ def test_long_rows_have_several_totals(tmp_path, length):
 
 @pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (1, 1)])
 def test_running_sums_down_columns(tmp_path, exclusive, reverse):
-    graph = f"""g (int32[2, r, c] x) => (y) <int64 axis = {{1}}> {{
+    graph = f"""g (int32[2, r, 150] x) => (y) <int64 axis = {{1}}> {{
         y = CumSum<exclusive = {exclusive}, reverse = {reverse}>(x, axis) }}"""
     compiled, step = Compiled(tmp_path, model_of(graph)), -1 if reverse else 1
-    for shape in SHAPES:
-        x = np.random.default_rng(4).integers(-9, 9, (2, *shape), np.int32)
+    for rows in (0, 1, 5, 300):
+        x = np.random.default_rng(4).integers(-9, 9, (2, rows, 150), np.int32)
         np.testing.assert_array_equal(compiled.run(x=x), x[:, ::step].cumsum(1)[:, ::step] - exclusive * x)

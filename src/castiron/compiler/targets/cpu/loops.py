@@ -67,7 +67,7 @@ class _Axes:
         self.extents = [symbolic.product(self._shape[axis] for axis in group) for group in self._groups]
 
     def period(self) -> Expr | None:
-        """A length after which an access starts over along the last axis, as a Tile's does. Two loops need no remainder."""
+        """A length after which an access starts over along the last axis, as that of a Tile does."""
         atoms = (atom for offset in self._offsets for atoms, _ in offset.terms for atom in atoms)
         for atom in atoms:
             if isinstance(atom, Operation) and atom.kind == "mod" and atom.operands[:1] == self._index[-1:]:
@@ -117,7 +117,7 @@ def elementwise(b: Task, shape: Sequence[Size], body: Body, work: Size = 1) -> E
                 body(b, axes.index((*row, i)))
 
         return spread(b, b.number, rows, length * work, one_by_one)
-    widest = 16 * axes.ways
+    widest = max(b.width, 16) * axes.ways
     piece = maximum(_GRAIN // widest // maximum(work, 1), 1) * widest
 
     def run(row: Index, *part: Expr) -> None:
@@ -134,7 +134,11 @@ def elementwise(b: Task, shape: Sequence[Size], body: Body, work: Size = 1) -> E
 def phase(b: Task, step: Phase, outputs: Sequence[Tensor]) -> Expr:
     b.writes = outputs
     if step.is_light:
-        return elementwise(b, step.shape, step.body)
+        trace = Accesses(b)
+        step.body(trace, any_index(tuple(map(expr, step.shape))))
+        # A body that walks down columns should use whole lines of the cache.
+        with b.widened(step.shape[-1] if step.shape and any(each.op == "for" for each in trace.body) else 0):
+            return elementwise(b, step.shape, step.body)
     step.body(b, unflatten(b.number, step.shape))
     return symbolic.product(step.shape)
 
@@ -155,7 +159,7 @@ def pointwise(b: Task, unit: Unit) -> Expr:
             return _transposing(b, unit, axes, along)
     if (period := axes.period()) is None:
         return elementwise(b, long_shape(tensor), body)
-    *rows, length = long_shape(tensor)
+    *rows, length = long_shape(tensor)  # As two loops, the last axis needs no remainder.
     return elementwise(b, (*rows, length // period, period), lambda b, i: body(b, (*i[:-2], i[-2] * period + i[-1])))
 
 
