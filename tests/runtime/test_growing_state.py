@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import castiron
+from castiron.cli.profile import _work_of_one_call
 from castiron.format.container import open_container
 from castiron.runtime.interpreter.values import Prefix
 from tests.compiler.bytecode.programs import call
@@ -62,6 +63,12 @@ def test_all_the_moves_of_a_cache_copy_it_less_than_twice(model, monkeypatch):
     assert 0 < copied < 2 * expected.shape[2]
     monkeypatch.undo()
     np.testing.assert_array_equal(state["past"], expected)
+
+
+def test_the_profile_counts_no_room_as_traffic(model):
+    state, x = model.new_state({"past": rows(100)}), rows(1)
+    works = _work_of_one_call(model._open_module(), lambda: model.run({"x": x}, state=state), 1)
+    assert sum(each[:, 1].sum() for each in works.values()) == (2 + 101 + 1) * x.nbytes
 
 
 def test_rewinding_and_growing_again_moves_nothing(model):

@@ -4,9 +4,14 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import castiron
 from benchmarks.workloads import decoder_inputs, encoder_inputs, image_inputs, models_folder
+from tests.compiler.frontend.test_decoder_state import CACHES, group_query, tokens
+from tests.compiler.ops.input_forms import build, theirs
+from tests.compiler.ops.test_decoder_operators import experts
 from tests.models import bert, llama, resnet, vit
 from tests.models.generated import worst_error
+from tests.sources import compiled
 from tests.vulkan.shaders import OnVulkan
 
 slow = pytest.mark.slow
@@ -38,6 +43,31 @@ def test_decoding_with_a_state_gives_what_one_prefill_gives(tmp_path):
             logits.append(gpu.model.run(inputs, state=state)["logits"])
     expected = {"logits": llama.reference(graph.weights, **whole)["logits"]}
     assert worst_error({"logits": np.concatenate(logits, 1)}, expected) <= SMALL_TOLERANCE
+
+
+@slow
+def test_a_state_on_the_device_is_rewound_and_reordered(tmp_path):
+    source, rng = group_query(", local_window_size = 4, sliding_window_cache = 1"), np.random.default_rng(0)
+    calls = [tokens(rng, 2, 7, [7, 7]), tokens(rng, 3, 1, [6] * 3), tokens(rng, 3, 1, [7] * 3)]
+
+    def results(model):
+        model.run(calls[0], state=(state := model.new_state()))
+        state.truncate(5)
+        state.select([1, 0, 1])
+        return [model.run(each, state=state)["y"] for each in calls[1:]]
+
+    expected = results(castiron.load(compiled(tmp_path, source, state=CACHES)))
+    with OnVulkan(tmp_path, source, state=CACHES) as gpu:
+        np.testing.assert_allclose(results(gpu.model), expected, atol=1e-5)
+
+
+@slow
+@pytest.mark.parametrize(("count", "bits"), [(1, 4), (40, 4), (40, None)])
+def test_experts(count, bits, tmp_path):
+    call = experts(np.random.default_rng(0), count, bits, 32)
+    source, feeds = build(call)
+    with OnVulkan(tmp_path, source) as gpu:
+        assert worst_error(gpu.model.run(feeds), {"out0": theirs(call)[0]}) <= SMALL_TOLERANCE
 
 
 def real_cases(name):

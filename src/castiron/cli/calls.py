@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
+import numpy as np
+
 from castiron.cli.made_up import make_up_inputs
 from castiron.cli.tensors import files_among, flatten, read_values
 from castiron.errors import InputError, RunError
@@ -55,9 +57,12 @@ class ModelCall:
         given = [port for port in self._ports if port.name in self._inputs]
         values = {port.name: clone(inputs.convert(port, self._inputs[port.name])) for port in given}
         sizes = inputs.match_shapes(given, values.values())
-        for port in self._program.exports[self._function].inputs or ():
+        export = self._program.exports[self._function]
+        for port in export.inputs or ():
             if port.state >= 0 and port.required:
                 values[port.name] = [] if port.containers else zeros(self._program, port, sizes)
+                if rows := int(export.attributes.get(notes.WINDOW + port.name, 0)):
+                    values[port.name] = np.pad(np.asarray(values[port.name]), [(0, 0), (0, 0), (0, rows), (0, 0)])
         return values
 
     def kept_parts(self, outputs: Mapping[str, Any]) -> dict[str, Any]:

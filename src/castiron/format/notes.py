@@ -9,6 +9,8 @@ SLICE: Final = NOTE + "slice:"
 """With an output's name: the part of the model's output that it is."""
 KEPT: Final = NOTE + "kept:"
 """With the name of a state's value: calls that lengthen other values leave it as it is."""
+WINDOW: Final = NOTE + "window:"
+"""With the name of a sliding cache that starts empty: the rows that other engines need it to have."""
 
 Subscript: TypeAlias = tuple[int | slice | EllipsisType, ...]
 

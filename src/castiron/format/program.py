@@ -20,6 +20,7 @@ from castiron.format.tables import CONSTANT_KINDS, FUNCTION_KINDS, SCOPES, Array
 from castiron.format.variants import StoredVariant
 
 NOTE = "castiron:"  # starts the key of each attribute that is not the model's own metadata
+START = NOTE + "start:"  # with the name of a dimension that only state has: a size, or a dimension, to start with
 _DTYPES = {each.value: each for each in DType}
 
 

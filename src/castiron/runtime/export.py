@@ -6,7 +6,7 @@ from typing import Any, Final
 import numpy as np
 
 from castiron.errors import InputError
-from castiron.format.program import NOTE, Export, Port, Program
+from castiron.format.program import NOTE, START, Export, Port, Program
 from castiron.format.tables import damaged
 from castiron.runtime import inputs
 from castiron.runtime.device import DeviceTensor
@@ -98,12 +98,23 @@ def open_size(port: Port, what: str) -> InputError:
     )
 
 
+def first_size(program: Program, dimension: str) -> int | str:
+    """What the compiler found a dimension must start as, or else the dimension itself."""
+    noted = (
+        each.attributes[START + dimension] for each in program.exports.values() if START + dimension in each.attributes
+    )
+    size = next(noted, dimension)
+    return int(size) if size != dimension and size.isdecimal() else size
+
+
 def zeros(program: Program, port: Port, sizes: inputs.Sizes) -> object:
     """A dimension that inputs have too takes their size, and one that only state has starts at 0."""
     if port.shape is None or None in port.shape:
         raise open_size(port, "a size")
     shape = []
     for size in port.shape:
+        if isinstance(size, str) and size not in sizes:
+            size = first_size(program, size)
         if isinstance(size, str):
             plain = (p for export in program.exports.values() for p in export.inputs or () if p.state < 0)
             if size not in sizes and any(size in (each.shape or ()) for each in plain):

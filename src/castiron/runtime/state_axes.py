@@ -6,6 +6,7 @@ from castiron.errors import InputError
 from castiron.format import notes
 from castiron.format.program import Port, Program
 from castiron.runtime import inputs
+from castiron.runtime.export import first_size
 from castiron.runtime.interpreter.values import Prefix
 
 
@@ -23,7 +24,8 @@ def length_axes(program: Program, ports: Mapping[str, Port], variables: list[obj
     """For each value that has one: the axis along which it has grown, or else the open one that no input has."""
     fed, axes = {size for shape in _fed_shapes(program) for size in shape if size is not None}, {}
     for name, port in ports.items():
-        shape = () if "sequence" in port.containers else port.shape or ()
+        declared = () if "sequence" in port.containers else port.shape or ()
+        shape = [first_size(program, size) if isinstance(size, str) else size for size in declared]
         own = [axis for axis, size in enumerate(shape) if not isinstance(size, int) and size not in fed]
         if own[1:] == [len(shape) - 1]:
             own.pop()  # a file of format 1.0 may leave the size of a head open

@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 
 import castiron
+from tests.cli.commandline import invoke
 from tests.compiler.ops.input_forms import normal
 from tests.runtime.test_growing_state import grows
 from tests.sources import compiled, parse
@@ -104,6 +105,17 @@ def test_a_size_that_the_model_fixes_does_not_start_at_0(past, tmp_path):
     assert state["past"].shape == (1, 2, 5)
 
 
+@pytest.mark.parametrize("size", ["3", "n"])
+def test_a_size_that_is_broadcast_starts_as_the_other_one(size, tmp_path):
+    source = f"g (float[{size}] x, float[width] past) => (present) {{ present = Add(past, x) }}"
+    model = castiron.load(compiled(tmp_path, source, state={"present": "past"}))
+    for state, expected in [(model.new_state(), [1, 2, 3]), (model.new_state({"past": [10]}), [11, 12, 13])]:
+        model.run({"x": [1, 2, 3]}, state=state)
+        assert state["past"].tolist() == expected
+        with pytest.raises(castiron.InputError, match="no cache"):
+            state.truncate(1)
+
+
 def decoder(node, more=""):
     """Its caches are declared as onnxruntime-genai's model builder declares them."""
     cache = "float[b, 2, old, kv_cache_dim]"
@@ -192,3 +204,9 @@ def test_a_sliding_cache_starts_empty_and_can_be_rewound(tmp_path):
     pair.state.truncate(7)
     pair.past = earlier
     pair.step(tokens(rng, 1, 2, [9]))
+
+
+def test_compare_gives_onnx_runtime_room_for_the_window(tmp_path):
+    onnx.save(source := group_query(", local_window_size = 4, sliding_window_cache = 1"), tmp_path / "model.onnx")
+    given = ["--dims", "new=6", "-i", "lasts=[5]", "-i", "total=6"]
+    invoke("compare", compiled(tmp_path, source, state=CACHES), tmp_path / "model.onnx", *given)

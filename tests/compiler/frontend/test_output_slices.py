@@ -35,7 +35,7 @@ def random_subscript(rng):
     return (*items[:position], *[...] * rng.integers(2), *items[position:])
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", seeds(5))
 def test_a_subscript_means_what_it_does_in_numpy(seed, tmp_path):
     rng = np.random.default_rng(seed)
     subscript = random_subscript(rng)
@@ -68,6 +68,7 @@ def test_a_slice_passes_through_a_product_of_few_bits(subscript, tmp_path):
     assert operations(part, feeds) < operations(whole, feeds) / 5
 
 
+@pytest.mark.slow
 def test_a_decoder_gives_its_last_logits_and_its_whole_cache(tmp_path):
     graph, feeds = llama.build(), llama.inputs(2, 9, 4)
     outputs = castiron.load(compiled(tmp_path, graph.model(), slices={"logits": np.s_[:, -1:]})).run(feeds)

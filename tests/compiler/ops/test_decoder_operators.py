@@ -25,7 +25,7 @@ def group_query(rng, lengths, new, rows, added=None, **attributes):
     return contrib("GroupQueryAttention", inputs, 3, num_heads=4, kv_num_heads=2, do_rotary=1, **attributes)
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(2, 30))
 def test_sinks_and_smoothing(seed):
     rng = np.random.default_rng(seed)
     lengths, new = [([5, 5], 5), ([300], 1), ([9], 3), ([8, 3], 1)][seed % 4]
@@ -36,7 +36,7 @@ def test_sinks_and_smoothing(seed):
     check(call, form_of(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(5))
+@pytest.mark.parametrize("seed", seeds(4, 30))
 def test_a_sliding_cache(seed):
     rng = np.random.default_rng(seed)
     lengths, new = [([3], 3), ([11, 11], 11), ([13, 4], 1), ([30], 9), ([int(rng.integers(2, 30))], 1)][seed % 5]
@@ -102,7 +102,7 @@ def experts(rng, tokens, bits=None, block=0, has_zeros=False, count=5, width=64,
     )
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(3, 30))
 def test_experts(seed):
     rng = np.random.default_rng(seed)
     activation = ["swiglu", "gelu", "swiglu", "silu", "relu", "identity"][seed % 6]
@@ -112,7 +112,7 @@ def test_experts(seed):
     check(experts(rng, tokens, width=24, inner=19, activation_type=activation, **attributes), form_of(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(2, 30))
 def test_quantized_experts(seed):
     rng = np.random.default_rng(seed)
     bits, block, has_zeros = [(4, 32, False), (4, 16, True), (8, 0, False), (4, 0, True), (2, 32, True)][seed % 5]
@@ -173,7 +173,7 @@ def test_scores_that_are_nan_spoil_only_their_token():
     check(call, expected=[expected])
 
 
-@pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.parametrize("seed", seeds(2, 30))
 def test_causal_convolution(seed):
     rng = np.random.default_rng(seed)
     dilation, is_last = pick(rng, 1, 2), seed % 2
@@ -183,7 +183,7 @@ def test_causal_convolution(seed):
     check(contrib("CausalConvWithState", inputs, 2, **attributes), form_of(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(2, 30))
 def test_linear_attention(seed):
     rng = np.random.default_rng(seed)
     queries, keys, heads = [(2, 2, 4), (4, 2, 2), (2, 2, 2), (2, 4, 4)][seed % 4]
@@ -198,7 +198,7 @@ def test_linear_attention(seed):
     check(contrib("LinearAttention", inputs, 2, **attributes), form_of(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(3, 30))
 def test_gated_delta_net(seed):
     rng = np.random.default_rng(seed)
     tokens, gate = pick(rng, (2, 5), (10,)), ["softplus", "none", "sigmoid"][seed % 3]

@@ -60,7 +60,8 @@ class GrowingWalker(Walker):
         self._fed_dimensions = {size for value in fed for size in declared_shape(value) or () if isinstance(size, str)}
         export = super().lower_export(name, model, dims, shapes)
         kept = {f"{notes.KEPT}{past.name}": "" for past in graph.inputs if past in self._handed_on - self._updated}
-        return replace(export, metadata={**export.metadata, **kept})
+        windows = {f"{notes.WINDOW}{self._pasts[v].name}": str(x.window) for v, x in self._caches.items() if x.window}
+        return replace(export, metadata={**export.metadata, **kept, **windows})
 
     def _follow(self, graph: ir.Graph, position: int, past: ir.Value, condition: ir.Value | None) -> None:
         origin = graph.outputs[position]
@@ -83,7 +84,9 @@ class GrowingWalker(Walker):
         results = super().lower_graph(graph, inputs, outer=outer, opsets=opsets)
         for position, end in self._ends.get(graph, {}).items():
             cache = self._caches.get(end.origin)
-            if end.past in outer and (end.origin is end.past or self._is_stand_in(end, results[position])):
+            if end.past in outer and (
+                end.origin is end.past or self._is_stand_in(end, outer[end.past], results[position])
+            ):
                 results[position] = outer[end.past]
                 self._handed_on.add(end.past)
                 continue
@@ -95,17 +98,16 @@ class GrowingWalker(Walker):
                 self.scope.slot_of(buffer)  # it must be filled in, even if nothing reads it
         return results
 
-    def _is_stand_in(self, end: _End, item: Item) -> bool:
+    def _is_stand_in(self, end: _End, past: Item, item: Item) -> bool:
         """optimum's merged decoders give an empty constant for a cache that their cached branch leaves as it is.
 
         A model may also empty a cache on purpose, but that leaves alone the sizes that it shares with the inputs.
         """
         if end.condition is None or not isinstance(item, Tensor) or 0 not in (item.static_shape or ()):
             return False
-        declared = declared_shape(end.past) or ()
-        if end.condition.name == "use_cache_branch" or len(declared) != item.rank:
+        if end.condition.name == "use_cache_branch" or (isinstance(past, Tensor) and past.rank != item.rank):
             return True
-        emptied = (size for size, found in zip(declared, item.shape, strict=True) if found == 0)
+        emptied = (size for size, found in zip(declared_shape(end.past) or (), item.shape, strict=False) if found == 0)
         return any(size in self._fed_dimensions or (isinstance(size, int) and size > 0) for size in emptied)
 
     def _lower_node(

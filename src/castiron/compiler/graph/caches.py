@@ -13,12 +13,19 @@ from castiron.compiler.symbolic import Expr, Size
 from castiron.format.signatures import BUILTIN_PREFIX
 
 
+class Buffer(Output):
+    """A cache with its room."""
+
+    used: Expr  # elements
+
+
 class Cache(External):
     """A lowering gets one where it alone reads the value, and one of its results takes the value's place."""
 
     def __init__(self, past: External, *, grows_in_place: bool) -> None:
         super().__init__(past.dtype, past.shape, past.slot)
         self.grows_in_place = grows_in_place
+        self.window = 0  # the rows that it needs in an engine that lets it slide
         self.grown: tuple[External, Output] | None = None  # the state's next value, and the buffer that holds it
 
     def appended(self, node: Node, parts: list[Tensor], shape: Shape, axis: int) -> Tensor:
@@ -52,8 +59,8 @@ class Cache(External):
         slot = flow.call(
             scope, "grow" if rewrites is None else "regrow", self.slot, axis, length, room, *rewrites or ()
         )
-        buffer = Output(self.dtype, (*shape[:axis], room, *shape[axis + 1 :]))
-        buffer.source = node.where
+        buffer = Buffer(self.dtype, (*shape[:axis], room, *shape[axis + 1 :]))
+        buffer.source, buffer.used = node.where, symbolic.product(shape)
         scope.slots[buffer] = flow.call(scope, "buffer_of", slot)
         self.grown = External(self.dtype, shape, slot), buffer
         return buffer

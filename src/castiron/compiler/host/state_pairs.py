@@ -9,6 +9,7 @@ from castiron.compiler.host.plan import BindShape, Export, Port, Require
 from castiron.compiler.symbolic import Expr, Symbol
 from castiron.errors import CompileError
 from castiron.format import notes
+from castiron.format.program import START
 
 
 def targets_of(output: str, state: Mapping[str, str]) -> set[str]:
@@ -37,54 +38,86 @@ def carried_values(exports: Sequence[Export], state: Mapping[str, str]) -> dict[
 
 
 def with_known_state(exports: Sequence[Export], carried: Mapping[str, str]) -> list[Export]:
-    """Gives the state's ports the sizes that the models demand of them, and notes what an export only reads."""
+    """Gives the state's ports the sizes that the models demand of them, and notes the values that none advances."""
     names = set(carried.values())
-    sizes = [_fixed_sizes(export, names) for export in exports]
+    targets = [{carried.get(port.name) for port in export.outputs} for export in exports]
+    advanced = {p.name for export, own in zip(exports, targets, strict=True) for p in export.inputs if p.name in own}
+    open_sizes = [_OpenSizes(export, names) for export in exports]
+    sizes = [each.fixed() for each in open_sizes]
     numbers = {place: size for each in sizes for place, size in each.items() if isinstance(size, int)}
 
-    def known(export: Export, fixed: Mapping[tuple[str, int], int | str]) -> Export:
+    def known(export: Export, fixed: Mapping[tuple[str, int], int | str], starts: Mapping[str, str]) -> Export:
         def port_with_sizes(port: Port) -> Port:
             shape = port.shape and tuple(fixed.get((port.name, axis), size) for axis, size in enumerate(port.shape))
             return replace(port, shape=shape)
 
-        written = {carried[port.name] for port in export.outputs if port.name in carried}
-        kept = {notes.KEPT + port.name: "" for port in export.inputs if written and port.name in names - written}
-        return replace(export, inputs=tuple(map(port_with_sizes, export.inputs)), metadata={**export.metadata, **kept})
+        kept = {notes.KEPT + port.name: "" for port in export.inputs if port.name in names - advanced}
+        return replace(
+            export, inputs=tuple(map(port_with_sizes, export.inputs)), metadata={**export.metadata, **kept, **starts}
+        )
 
-    return [known(export, numbers | own) for export, own in zip(exports, sizes, strict=True)]
-
-
-def _fixed_sizes(export: Export, state: Collection[str]) -> dict[tuple[str, int], int | str]:
-    """For each axis that only the state has, and that every call requires to be a number or an input's dimension."""
-    ports, steps = dict(zip(export.parameters, export.inputs, strict=True)), export.body.steps
-    fed = {size for port in export.inputs if port.name not in state for size in port.shape or ()}
-    names: dict[Expr, str] = {}
-    places: dict[Symbol, list[tuple[str, int]]] = {}
-    for step in (each for each in steps if isinstance(each, BindShape) and each.tensor in ports):
-        port = ports[step.tensor]
-        for axis, (symbol, name) in enumerate(zip(step.symbols, port.shape or (), strict=False)):
-            if symbol and isinstance(name, str) and name in fed:
-                names[symbol.expr] = name
-            elif symbol and port.name in state:
-                alike = [(p.name, a) for p in export.inputs for a, size in enumerate(p.shape or ()) if size == name]
-                places[symbol] = [(port.name, axis)] if name is None else alike
-    checks = (each for each in steps if isinstance(each, Require) and len(each.values) == 2)
-    zeros = [each.values[0] - each.values[1] for each in checks if each.condition == symbolic.equal(*each.values)]
-    solved: dict[Symbol, Expr] = {}
-    while found := _solution([each.substitute(solved) for each in zeros], places, names):
-        solved |= found
-    return {place: names.get(size) or int(size) for symbol, size in solved.items() for place in places[symbol]}
+    return [
+        known(export, numbers | own, each.starts())
+        for export, own, each in zip(exports, sizes, open_sizes, strict=True)
+    ]
 
 
-def _solution(zeros: Sequence[Expr], unknowns: Collection[Symbol], names: Collection[Expr]) -> dict[Symbol, Expr]:
-    """One unknown with the positive number, or the named size, that makes one of the expressions zero."""
-    for zero in zeros:
-        for symbol in (each for each in unknowns if each in zero.symbols):
-            if line := zero.linear_in(symbol):
-                size = -line[0] // line[1]
-                if (size in names or (size.constant or 0) > 0) and zero.substitute({symbol: size}) == 0:
-                    return {symbol: size}
-    return {}
+class _OpenSizes:
+    """The sizes that only an export's state has, and the checks that every call makes of them."""
+
+    def __init__(self, export: Export, state: Collection[str]) -> None:
+        ports, steps = dict(zip(export.parameters, export.inputs, strict=True)), export.body.steps
+        fed = {size for port in export.inputs if port.name not in state for size in port.shape or ()}
+        self._checks = [each for each in steps if isinstance(each, Require)]
+        self._fed: dict[Expr, str] = {}
+        self._names: dict[Symbol, str] = {}
+        self._places: dict[Symbol, list[tuple[str, int]]] = {}
+        for step in (each for each in steps if isinstance(each, BindShape) and each.tensor in ports):
+            port = ports[step.tensor]
+            for axis, (symbol, name) in enumerate(zip(step.symbols, port.shape or (), strict=False)):
+                if symbol and isinstance(name, str) and name in fed:
+                    self._fed[symbol.expr] = name
+                elif symbol and isinstance(name, str):
+                    self._names[symbol] = name
+                    alike = ((p.name, a) for p in export.inputs for a, size in enumerate(p.shape or ()) if size == name)
+                    self._places[symbol] = list(alike)
+                elif symbol and port.name in state:
+                    self._places[symbol] = [(port.name, axis)]
+        pairs = ((each.condition, each.values) for each in self._checks if len(each.values) == 2)
+        zeros = [a - b for condition, (a, b) in pairs if condition == symbolic.equal(a, b)]
+        self._solved: dict[Symbol, Expr] = {}
+        while found := self._solution([each.substitute(self._solved) for each in zeros]):
+            self._solved |= found
+
+    def _solution(self, zeros: Sequence[Expr]) -> dict[Symbol, Expr]:
+        """One open size with the positive number, or the input's dimension, that makes one of the expressions zero."""
+        for zero in zeros:
+            for symbol in (each for each in self._places if each in zero.symbols):
+                if line := zero.linear_in(symbol):
+                    size = -line[0] // line[1]
+                    if (size in self._fed or (size.constant or 0) > 0) and zero.substitute({symbol: size}) == 0:
+                        return {symbol: size}
+        return {}
+
+    def fixed(self) -> dict[tuple[str, int], int | str]:
+        """For each value's axis that must be a number, or a dimension of the inputs."""
+        sizes = {symbol: self._fed.get(size) or int(size) for symbol, size in self._solved.items()}
+        return {place: size for symbol, size in sizes.items() for place in self._places[symbol]}
+
+    def starts(self) -> dict[str, str]:
+        """Notes for the dimensions that have a choice, as in a broadcast, but cannot be 0."""
+        starts: dict[str, str] = {}
+        for symbol, name in self._names.items():
+            checks = [each for each in self._checks if symbol in each.condition.symbols and symbol not in self._solved]
+            conditions = [each.condition.substitute(self._solved) for each in checks]
+            numbers = [size for each in checks for size in each.values if (size.constant or 0) > 0]
+            for size in (*numbers, *self._fed):
+                # Beside an input's size of 0 or 1, an empty axis may pass a check that it fails otherwise.
+                empty = {symbol: symbolic.ZERO} | dict.fromkeys(size.symbols, symbolic.expr(symbolic.LONGEST_AXIS))
+                fails_if_empty = any(each.substitute(empty) == 0 for each in conditions)
+                if fails_if_empty and all(each.substitute({symbol: size}) == 1 for each in conditions):
+                    starts.setdefault(START + name, self._fed.get(size) or str(size))
+        return starts
 
 
 def _pairs(state: Mapping[str, str]) -> list[tuple[str, str]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Final
 
 from castiron.compiler import symbolic
+from castiron.compiler.graph.caches import Buffer
 from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernels.attention import Attention
 from castiron.compiler.kernels.contraction import Contraction
@@ -43,6 +44,13 @@ def _operations(producer: Tensor) -> Expr:
     return symbolic.ZERO
 
 
+def _touched(x: Tensor, producer: Tensor) -> Expr:
+    """Of a cache, its readers touch what is in use, and its own kernel what it appends."""
+    if not isinstance(x, Buffer):
+        return x.size
+    return symbolic.total(symbolic.product(each.shape) for each in x.procedure.phases) if x is producer else x.used
+
+
 def _traffic(dispatch: Dispatch, stage: Stage) -> Expr:
     """Every operand once. Outside products, a table gives no more elements than the variable operands have."""
     producer = stage.units[0].producer
@@ -58,7 +66,7 @@ def _traffic(dispatch: Dispatch, stage: Stage) -> Expr:
         (symbolic.expr(math.prod(x.shape)), x.dtype.itemsize) for x in dispatch.operands if isinstance(x, Blob)
     ]
     elements = sum((x.size for x in variable), symbolic.ZERO)
-    total = sum((x.size * x.dtype.itemsize for x in variable), symbolic.ZERO)
+    total = sum((_touched(x, producer) * x.dtype.itemsize for x in variable), symbolic.ZERO)
     if isinstance(producer, StreamedProduct):
         weights = symbolic.total(size * itemsize for size, itemsize in constants)
         return total + weights // producer.matrices * symbolic.minimum(producer.shape[0], producer.matrices)

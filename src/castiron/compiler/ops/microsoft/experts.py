@@ -24,7 +24,6 @@ from castiron.compiler.ops.contrib import expect_attributes, positive, refuse_in
 from castiron.compiler.ops.microsoft.block_quantized import unpacked
 from castiron.compiler.ops.microsoft.matrices import (
     F32,
-    FEW_ROWS,
     Choice,
     FloatMatrices,
     Matrices,
@@ -51,6 +50,9 @@ _ACTIVATIONS: Final[dict[str, Callable[[Value], Value]]] = {
     "relu2": lambda x: x.builder.maximum(x, 0) * x.builder.maximum(x, 0),
 }
 _GATED: Final = ("swiglu", "geglu")  # these take two columns for each of their results
+# For each expert, on average. Up to these, reading its weights for each route costs less than a group's product.
+_FEW_FLOAT_ROUTES: Final = 2
+_FEW_QUANTIZED_ROUTES: Final = 5
 _TILE_ROWS: Final = 6  # a group's rows are a multiple of this, which fills the CPU's tiles
 _MOST_TILES: Final = 10
 
@@ -209,7 +211,8 @@ def _mixture(
             node.require_shape(layer.bias, (first.count, layer.matrices.columns), "a bias")
     picks = _picks(views.view(scores, (rows.shape[0], first.count), tuple), k)
     mixture = _Mixture(node, views.view(rows, (rows.shape[0], first.depth), tuple), picks, shares(picks), layers)
-    are_few = symbolic.at_least(FEW_ROWS * first.count, picks.size)
+    few = _FEW_FLOAT_ROUTES if isinstance(first, FloatMatrices) else _FEW_QUANTIZED_ROUTES
+    are_few = symbolic.at_least(few * first.count, picks.size)
     (result,) = flow.branch(node, are_few, mixture.route_by_route, mixture.in_groups, may_fail=False)
     assert isinstance(result, Tensor)
     return views.converted(views.reshape(result, x.shape), x.dtype)

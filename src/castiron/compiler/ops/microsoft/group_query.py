@@ -141,7 +141,10 @@ def group_query_attention(
         for each in (past_keys, past_values):
             node.require_shape(each, replaced(keys.shape, 2, before), "the past")
     total = node.size(node.integer(longest), "total_sequence_length")
-    slides = node.attribute("sliding_window_cache", 0) == 1 and not all(isinstance(x, Cache) for x in pasts)
+    slides = node.attribute("sliding_window_cache", 0) == 1
+    if slides and isinstance(past_keys, Cache) and isinstance(past_values, Cache):
+        slides, past_keys.window = False, node.attribute("local_window_size", -1)
+        past_values.window = past_keys.window
     step = _step(node, last_positions, total, queries, keys.shape[2], before, slides=slides)
     if node.attribute("do_rotary", 0) == 1:
         if cosines is None or sines is None:

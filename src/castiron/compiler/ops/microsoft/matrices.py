@@ -19,7 +19,7 @@ from castiron.compiler.symbolic import Expr, ceildiv, expr
 from castiron.format.dtypes import DType
 
 F32: Final = DType.float32
-FEW_ROWS: Final = 3  # for which decoding the weights again costs less than storing and loading them
+_FEW_ROWS: Final = 3  # for which decoding the weights again costs less than storing and loading them
 _MANTISSA: Final = 23
 _EXPONENT_OF_ONE: Final = 127
 _PANEL: Final = 16  # columns that lie side by side, so that a product reads them as one stream of whole vectors
@@ -98,7 +98,7 @@ class Matrices(ABC):
     def product(self, x: Tensor) -> Tensor:
         """Of [rows, depth] and the first matrix. If rows are counted at run time, one of the two ways is given none."""
         rows = x.shape[0]
-        are_few = symbolic.at_least(FEW_ROWS, rows)
+        are_few = symbolic.at_least(_FEW_ROWS, rows)
         if are_few.constant is not None:
             return self.streamed(x) if are_few.constant else self.tiled(x)
         streamed = self.streamed(views.view(x, (rows * are_few, self.depth), tuple))
