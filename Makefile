@@ -15,7 +15,7 @@ FROM_WHEELS := $(CASTIRON_MODELS)/silero_sequence.onnx
 RANDOM_WEIGHTS := $(CASTIRON_MODELS)/mobilenet_torchscript.onnx
 BENCHMARKED := $(filter-out %/kokoro.onnx,$(DOWNLOADED)) $(EXPORTED) $(FROM_WHEELS)
 
-.PHONY: demo test test-minilm test-wheel test-full lint bench bench-operators bench-vulkan bench-compiling models
+.PHONY: demo test test-minilm test-wheel test-full lint bench bench-operators bench-vulkan bench-compiling bench-trees models
 .DELETE_ON_ERROR:
 
 # MODEL=path.onnx runs that model on made-up inputs. DIMS="batch=2,length=16" sizes them.
@@ -64,6 +64,10 @@ bench-vulkan: .venv/bench-vulkan/ready $(BENCHMARKED)
 bench-compiling: .venv/bench-vulkan/ready $(BENCHMARKED)
 	.venv/bench-vulkan/bin/python -m benchmarks.compiling
 
+# tl2cgen needs gcc.
+bench-trees: .venv/bench-trees/ready
+	.venv/bench-trees/bin/python -m benchmarks.trees $(ARGS)
+
 models: $(DOWNLOADED) $(EXPORTED) $(FROM_WHEELS) $(RANDOM_WEIGHTS) $(ARCHITECTURES) $(QUANTIZED)
 
 # The environments come from inside the recipes, so that nobody who has the models installs PyTorch.
@@ -101,10 +105,11 @@ $(QUANTIZED): | $(CASTIRON_MODELS)/minilm.onnx $(CASTIRON_MODELS)/resnet50.onnx 
 
 PACKAGES_demo := --editable .
 PACKAGES_test := --editable ".[test]"
-PACKAGES_full := --editable ".[test,ray,apps]"
+PACKAGES_full := --editable ".[test,ray,apps,boosting]"
 PACKAGES_lint := --editable ".[lint]"
 PACKAGES_bench := --editable ".[bench]"
 PACKAGES_bench-vulkan := --editable ".[bench-vulkan]"
+PACKAGES_bench-trees := --editable ".[bench-trees]"
 PACKAGES_download := huggingface_hub
 PACKAGES_export := torch==2.13.0 transformers onnxscript
 

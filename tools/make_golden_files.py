@@ -204,10 +204,43 @@ def write_decoder(folder):
     write_model(folder / "decoder.iron", parse(graph % "com.example.Scale<by = -1.0>"), calls, target=CPUS, **options)
 
 
+def write_strings(folder):
+    """Every builtin for strings and maps, and a classifier whose labels are strings."""
+    text = """g (string[n] x, map(string, float) counts)
+        => (string[n, ?] words, float[n, 2] grams, string[n, ?] parts, string[?] kept, float[1, 2] row) {
+        twice = StringConcat(x, x)
+        words = com.microsoft.Tokenizer<mark = 0, mincharnum = 1, pad_value = "#", tokenexp = "[a-zö]+">(twice)
+        grams = TfIdfVectorizer<mode = "TF", min_gram_length = 1, max_gram_length = 1, max_skip_count = 0,
+                                ngram_counts = [0], ngram_indexes = [0, 1], pool_strings = ["öl", "cat"]>(words)
+        parts, lengths = StringSplit<delimiter = " ">(x)
+        kept = StringNormalizer<case_change_action = "UPPER", stopwords = ["cat "], locale = "C.UTF-8">(x)
+        numbers = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(counts)
+        printed = Cast<to = 8>(numbers)
+        row = Cast<to = 1>(printed)
+    }"""
+    classify = """g (float[n, 1] x) => (string[n] label, seq(map(string, float)) chances) {
+        label, scores = ai.onnx.ml.TreeEnsembleClassifier<
+            nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"],
+            nodes_featureids = [0, 0, 0], nodes_values = [0.5, 0.0, 0.0], nodes_truenodeids = [1, 0, 0],
+            nodes_falsenodeids = [2, 0, 0], class_treeids = [0, 0], class_nodeids = [1, 2], class_ids = [0, 0],
+            class_weights = [0.25, 0.75], classlabels_strings = ["klein", "groß"]>(x)
+        chances = ai.onnx.ml.ZipMap<classlabels_strings = ["klein", "groß"]>(scores)
+    }"""
+    sources = {"text": parse(text), "classify": parse(classify)}
+    for source in sources.values():
+        source.opset_import.add(domain="ai.onnx.ml", version=3)
+        source.opset_import.add(domain="com.microsoft", version=1)
+    calls = [
+        expected_call("text", sources["text"], {"x": np.array(["öl, cat ", "Cat "], object), "counts": {"b": 1.5}}),
+        expected_call("classify", sources["classify"], {"x": np.float32([[0.5], [0.75]])}),
+    ]
+    write_model(folder / "strings.iron", sources, calls, target=[*CPUS, "vulkan"])
+
+
 if __name__ == "__main__":
     (version,) = sys.argv[1:]
     destination = GOLDEN / version
     destination.mkdir(parents=True)  # fails if it exists: a released version is never made again
-    for write in (write_instructions, write_layers, write_flow, write_decoder):
+    for write in (write_instructions, write_layers, write_flow, write_decoder, write_strings):
         write(destination)
     (destination / "promises.txt").write_text("".join(f"{line}\n" for line in promises()))

@@ -32,3 +32,8 @@ def test_custom_operator(capsys):
 def test_semantic_search_with_minilm(tmp_path):
     assert "skillet" in run(tmp_path, "semantic_search.py", "How do I look after a pan?").splitlines()[0]
     assert "Vienna" in run(tmp_path, "semantic_search.py", "getting to Austria by rail").splitlines()[0]
+
+
+def test_classical_pipeline(capsys):
+    runpy.run_path(EXAMPLES / "classical_pipeline.py", run_name="__main__")
+    assert capsys.readouterr().out == "setosa: 100%\nvirginica: 100%\n"

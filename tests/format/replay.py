@@ -45,6 +45,9 @@ def replay_model(path, **options):
             raise
         assert list(outputs) == list(each["outputs"])
         for port in model.functions[each["function"]].outputs:
+            if port.key or port.dtype == object:
+                assert plain(outputs[port.name]) == each["outputs"][port.name]
+                continue
             expected = np.array(each["outputs"][port.name], port.dtype)
             np.testing.assert_allclose(outputs[port.name], expected, rtol=0, atol=1e-5, strict=True)
     return model.variant

@@ -28,10 +28,14 @@ def compare_outputs(outputs: Mapping[str, Any], expected: Mapping[str, Any], tol
 
 
 def _compare(name: str, ours: Array, theirs: Array, tolerance: float) -> Difference:
-    """Integers and booleans must be equal. NaN and the infinities must be in the same places."""
+    """Integers, booleans and strings must be equal. NaN and the infinities must be in the same places."""
     if ours.shape != theirs.shape:
         return Difference(name, False, math.inf, f"has the shape {list(ours.shape)}, not {list(theirs.shape)}")
-    if not np.can_cast(theirs.dtype, np.float64):
+    if ours.dtype.kind in "OU" and theirs.dtype.kind in "OU":
+        unequal = [(place, a, b) for (place, a), b in zip(np.ndenumerate(ours), theirs.flat, strict=True) if a != b]
+        details = [f"{str(a)!r} at {list(place)}, not {str(b)!r}" for place, a, b in unequal[:1]]
+        return Difference(name, not unequal, math.inf if unequal else 0.0, "".join(details))
+    if not (np.can_cast(ours.dtype, np.float64) and np.can_cast(theirs.dtype, np.float64)):
         return Difference(name, False, math.inf, f"cannot be compared with {theirs.dtype}")
     exact = "float" not in ours.dtype.name
     a, b = ours.astype(np.float64).ravel(), theirs.astype(np.float64).ravel()

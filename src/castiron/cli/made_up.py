@@ -6,6 +6,7 @@ from typing import Any, Final
 import numpy as np
 
 from castiron.errors import InputError
+from castiron.format.dtypes import DType
 from castiron.format.program import Port
 
 _INNER_SIZE: Final = 32  # survives five halvings, as images must in most networks
@@ -42,7 +43,8 @@ def make_up_inputs(
     for port in ports:
         if port.name not in given and (port.required or port.name in shapes):
             array = _values(port, _shape(port, wanted[port.name], sizes), rng)
-            inputs[port.name] = [array] if "sequence" in port.containers else array
+            value = {"0" if port.key is DType.string else 0: array.item()} if port.key else array
+            inputs[port.name] = [value] if "sequence" in port.containers else value
     return inputs
 
 
@@ -72,6 +74,8 @@ def _values(port: Port, shape: list[int], rng: np.random.Generator) -> np.ndarra
     try:
         if port.element.kind == "f":
             return rng.standard_normal(shape, np.float32).astype(port.dtype)
+        if port.element is DType.string:
+            return np.array(rng.integers(0, 2, shape).astype(str), object)
         if "mask" in port.name:
             return np.ones(shape, port.dtype)
         return rng.integers(0, 2, shape, np.int8).astype(port.dtype)

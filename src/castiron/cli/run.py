@@ -11,7 +11,7 @@ from castiron.cli import options
 from castiron.cli.calls import ModelCall
 from castiron.cli.differences import compare_outputs, print_differences
 from castiron.cli.tensors import Array, files_among, flatten, plan_outputs, read_values, write_arrays
-from castiron.cli.terminal import print_json, print_table, type_of
+from castiron.cli.terminal import element_of, print_json, print_table, type_of
 
 _SHOWN_VALUES: Final = 12
 
@@ -83,11 +83,11 @@ def command(
 
 
 def _described(array: Array, *, with_values: bool) -> dict[str, Any]:
-    return {"dtype": array.dtype.name, "shape": array.shape} | ({"values": array.tolist()} if with_values else {})
+    return {"dtype": element_of(array), "shape": array.shape} | ({"values": array.tolist()} if with_values else {})
 
 
 def _glimpse(array: Array) -> str:
     first = [
-        f"{value:.6g}" if isinstance(value, float) else str(value) for value in array.flat[:_SHOWN_VALUES].tolist()
+        f"{value:.6g}" if isinstance(value, float) else repr(value) for value in array.flat[:_SHOWN_VALUES].tolist()
     ]
     return " ".join(first + ["..."] * (array.size > _SHOWN_VALUES))

@@ -1,4 +1,4 @@
-"""Tensors as the command line gives and takes them: inline text, .npy, .npz and ONNX's .pb. Nothing is unpickled."""
+"""Tensors on the command line: inline text, .npy, .npz, .json and ONNX's .pb. Nothing is unpickled."""
 
 import json
 import math
@@ -16,6 +16,7 @@ from castiron.errors import InputError
 from castiron.filesystem.writing import explaining_failure, find_same_file, write_output
 from castiron.format.dtypes import DType
 from castiron.format.program import Port
+from castiron.runtime.inputs import convert
 
 Array = np.ndarray[Any, Any]
 
@@ -24,6 +25,7 @@ _SHORT_NAMES: Final = {"i1": DType.bool, "bf16": DType.bfloat16} | {
 }
 _TYPED: Final = re.compile(r"((?:\d+x)*)([a-z]\w*)=(.*)", re.DOTALL)
 _NUMBER: Final = re.compile(r"[^][,\s]+")
+_KEYS: Final = ".keys"
 _FORMS: Final = "write @file.npy, @file.npz, @file.pb, 2x3xf32=1,2,3,4,5,6 or [[1,2],[3,4]], after NAME= if you like"
 
 
@@ -42,7 +44,7 @@ def read_values(texts: Sequence[str], ports: Sequence[Port], role: str) -> dict[
                 raise InputError(cause, where=repr(text), fix=f"its {role}s are {', '.join(map(repr, by_name))}")
             port = by_name[own_name]
             array = _parse(value, port) if isinstance(value, str) else _retyped(value, port)
-            if "sequence" in port.containers:
+            if "sequence" in port.containers and not port.key:
                 values.setdefault(port.name, []).append(array)
             elif port.name in values:
                 raise InputError(f"{role} {port.name!r} is given twice", fix="give it once")
@@ -76,7 +78,27 @@ def _element_type(name: str) -> DType | None:
     return _SHORT_NAMES.get(name) or DType.__members__.get(name)
 
 
-def _parse(text: str, port: Port) -> Array:
+def _parse_json(text: str, port: Port) -> Any:
+    """Strings or maps. Text that does not look like JSON is one string."""
+
+    def keyed(pairs: list[tuple[str, Any]]) -> dict[Any, Any]:
+        return {int(key) if port.key is DType.int64 else key: value for key, value in pairs}
+
+    if not port.key and not text.startswith(("[", '"')):
+        return np.full([1] * len(port.shape or ()), text, object)
+    try:
+        value = convert(
+            port._replace(containers=port.containers * bool(port.key)), json.loads(text, object_pairs_hook=keyed)
+        )
+    except (ValueError, RecursionError) as error:
+        fix = """write JSON, such as '["a", "b"]' for strings or '{"a": 1.5}' for a map"""
+        raise InputError(f"cannot read {text[:80]!r}: {error}", where=repr(port.name), fix=fix) from None
+    return value
+
+
+def _parse(text: str, port: Port) -> Any:
+    if port.key or port.element is DType.string:
+        return _parse_json(text, port)
     try:
         if typed := _TYPED.fullmatch(text):
             element = _element_type(typed[2])
@@ -125,8 +147,10 @@ def _numbers(text: str, element: DType) -> Array:
     return array
 
 
-def _read(path: Path, name: str | None, ports: Mapping[str, Port]) -> list[tuple[str | None, Array]]:
+def _read(path: Path, name: str | None, ports: Mapping[str, Port]) -> list[tuple[str | None, Any]]:
     try:
+        if path.suffix == ".json":
+            return [(name, path.read_text("utf-8").strip())]
         if path.suffix == ".pb":
             own_name, array = _read_proto(path)
             return [(name or (own_name if own_name in ports else None), array)]
@@ -134,8 +158,12 @@ def _read(path: Path, name: str | None, ports: Mapping[str, Port]) -> list[tuple
             with path.open("rb") as file:
                 return [(name, np.lib.format.read_array(file, allow_pickle=False))]
         if path.suffix != ".npz":
-            raise ValueError("its name does not end in .npy, .npz or .pb")
-        members = _read_archive(path)
+            raise ValueError("its name does not end in .npy, .npz, .json or .pb")
+        members: dict[str, Any] = _read_archive(path)
+        for each in [each for each in ports if ports[each].key and each + _KEYS in members]:
+            keys, rows = members.pop(each + _KEYS).tolist(), members[each]
+            maps = [dict(zip(keys, row, strict=True)) for row in np.atleast_2d(rows).tolist()]
+            members[each] = maps if rows.ndim == 2 else maps[0]
     except ModuleNotFoundError:
         raise
     except Exception as error:  # numpy, zipfile and protobuf raise many kinds for a damaged file
@@ -171,24 +199,33 @@ def _read_proto(path: Path) -> tuple[str, Array]:
     except DecodeError:
         raise ValueError("it is not an ONNX TensorProto") from None
     if tensor.data_type not in {dtype.value for dtype in DType}:
-        raise ValueError("it is not an ONNX TensorProto of numbers")
+        raise ValueError("it is not an ONNX TensorProto of numbers or strings")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise ValueError("its data is in another file")
     return tensor.name, onnx.numpy_helper.to_array(tensor)
 
 
-def _retyped(array: Array, port: Port) -> Array:
+def _retyped(array: Any, port: Port) -> Any:
     """A .npy file has no name for bfloat16 and its like, and holds them as plain bytes."""
-    plain_bytes = array.dtype == np.dtype((np.void, port.element.itemsize))
+    plain_bytes = not port.key and array.dtype == np.dtype((np.void, port.element.itemsize))
     return array.view(port.dtype) if plain_bytes else array
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Array]:
-    """A sequence becomes name[0], name[1] and so on, and an absent optional nothing."""
+    """A sequence becomes name[0], name[1] and so on, and an absent optional nothing.
+
+    Maps with the same keys become a row of values each, with the keys in name.keys.
+    """
     arrays: dict[str, Array] = {}
     for name, value in values.items():
-        if isinstance(value, list | tuple):
-            arrays |= {f"{name}[{index}]": np.asarray(each) for index, each in enumerate(value)}
+        first = value[0] if isinstance(value, list) and value else value
+        maps = value if isinstance(value, list) else [value]
+        if isinstance(first, dict) and all(each.keys() == first.keys() for each in maps):
+            keys = sorted(first)
+            rows = np.array([[each[key] for key in keys] for each in maps])
+            arrays |= {name: rows if maps is value else rows[0], name + _KEYS: np.array(keys)}
+        elif isinstance(value, list | tuple):
+            arrays |= flatten({f"{name}[{index}]": each for index, each in enumerate(value)})
         elif value is not None:
             arrays[name] = np.asarray(value)
     return arrays
@@ -228,7 +265,12 @@ def _plan_output(text: str, ports: Sequence[Port]) -> tuple[Path, list[str]]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    stored = {name: a if hasattr(np, a.dtype.name) else a.view((np.void, a.itemsize)) for name, a in arrays.items()}
+    def storable(array: Array) -> Array:
+        if array.dtype.kind in "OU":  # objects would be pickled
+            return array.astype(str)
+        return array if hasattr(np, array.dtype.name) else array.view((np.void, array.itemsize))
+
+    stored = {name: storable(array) for name, array in arrays.items()}
 
     def write_npy(file: IO[bytes]) -> None:
         (only,) = stored.values()

@@ -41,8 +41,12 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
+def element_of(array: np.ndarray[Any, Any]) -> str:
+    return "string" if array.dtype.kind in "OU" else array.dtype.name
+
+
 def type_of(array: np.ndarray[Any, Any]) -> str:
-    return f"{array.dtype.name}{list(array.shape)}"
+    return f"{element_of(array)}{list(array.shape)}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from castiron.errors import LoadError
 from castiron.format import bytecode, signatures, verifier, versions
 from castiron.format.bytecode import Function
-from castiron.format.dtypes import DType
+from castiron.format.dtypes import MAP_KEYS, DType
 from castiron.format.signatures import ANY, TENSOR, Signature
 from castiron.format.tables import CONSTANT_KINDS, FUNCTION_KINDS, SCOPES, Array, Pools, damaged, pick, records
 from castiron.format.variants import StoredVariant
@@ -30,13 +30,18 @@ class Port(NamedTuple):
     name: str
     element: DType
     shape: tuple[int | str | None, ...] | None  # a size, a dimension's name or None for each axis; None for any rank
-    containers: tuple[str, ...] = ()  # "optional" and "sequence", outermost first
+    containers: tuple[str, ...] = ()  # "optional", "sequence" and the kinds of map, outermost first
     initializer: int = -1  # the constant that stands in for a missing input
     state: int = -1  # the global that gives this input its value
 
     @property
     def dtype(self) -> "np.dtype[Any]":
-        return self.element.numpy
+        return np.dtype(object) if self.element is DType.string else self.element.numpy
+
+    @property
+    def key(self) -> DType | None:
+        """The type of its keys, if it is a map or a sequence of maps."""
+        return MAP_KEYS.get(self.containers[-1]) if self.containers else None
 
     @property
     def required(self) -> bool:
@@ -44,9 +49,10 @@ class Port(NamedTuple):
 
     @property
     def type(self) -> str:
-        """Such as float32[batch, 3], or sequence(int64[?])."""
+        """Such as float32[batch, 3], sequence(int64[?]) or map(string, float32)."""
         sizes = "..." if self.shape is None else ", ".join("?" if each is None else str(each) for each in self.shape)
-        return f"{''.join(f'{each}(' for each in self.containers)}{self.element}[{sizes}]{')' * len(self.containers)}"
+        opened = "".join(f"map({self.key}, " if each in MAP_KEYS else f"{each}(" for each in self.containers)
+        return f"{opened}{self.element}{'' if self.key else f'[{sizes}]'}{')' * len(self.containers)}"
 
 
 class Export(SimpleNamespace):
@@ -203,7 +209,7 @@ class Program:
         port = Port(pools.text(name), _dtype(dtype), sizes, pools.texts(containers), initializer, state)
         if (
             not -1 <= state < len(self.globals)
-            or not {"optional", "sequence"}.issuperset(port.containers)
+            or not {"optional", "sequence", *MAP_KEYS}.issuperset(port.containers)
             or (initializer != -1 and not isinstance(pick(self.constants, initializer, "constant"), TensorIndex))
         ):
             raise damaged(f"the description of {port.name!r} is not well formed")

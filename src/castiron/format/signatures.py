@@ -43,6 +43,23 @@ class Signature(NamedTuple):
 UNDECLARED: Final = Signature((), ANY, ANY)
 BUILTIN_PREFIX: Final = "vm.builtin."
 
+_FOR_STRINGS_AND_MAPS: Final = {
+    "change_case": Signature((ANY, TENSOR, ANY, ANY), TENSOR),
+    "concatenate_strings": Signature((ANY, TENSOR, TENSOR), TENSOR),
+    "cut_strings": Signature((ANY, TENSOR, TENSOR, ANY, INT), TENSOR),
+    "drop_strings": Signature((ANY, TENSOR, TENSOR, TENSOR), TENSOR),
+    "encode_strings": Signature((ANY, TENSOR, ANY)),
+    "format_numbers": Signature((ANY, TENSOR, ANY), TENSOR),
+    "map_numbers": Signature((ANY, INT, ANY), TENSOR),
+    "map_strings": Signature((ANY, ANY, INT), TENSOR),
+    "number_strings": Signature((ANY, ANY)),
+    "parse_strings": Signature((ANY, TENSOR, ANY), TENSOR),
+    "pick_strings": Signature((ANY, ANY)),
+    "split_strings": Signature((ANY, TENSOR, ANY, INT)),
+    "string_table": Signature((TENSOR, TENSOR)),
+    "zip_maps": Signature((ANY, TENSOR)),
+}
+
 # Saved modules call these by name. Never change or remove one; a new one gets a row in BUILTINS_SINCE.
 BUILTINS: Final = {
     BUILTIN_PREFIX + name: signature
@@ -78,7 +95,10 @@ BUILTINS: Final = {
         "size_of": Signature((ANY, INT), INT),
         "stack": Signature((ANY, ANY), TENSOR, INT),
         "tuple_getitem": Signature((ANY, INT)),
+        **_FOR_STRINGS_AND_MAPS,
     }.items()
 }
-BUILTINS_SINCE: Final = {BUILTIN_PREFIX + name: 1 for name in ("make_keywords", "regrow", "room_for")}
+BUILTINS_SINCE: Final = {
+    BUILTIN_PREFIX + name: 1 for name in ("make_keywords", "regrow", "room_for", *_FOR_STRINGS_AND_MAPS)
+}
 """The minor version that brought a builtin, where that is above 0."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple, TypeAlias, TypedDict
 
-from castiron.format.dtypes import DType
+from castiron.format.dtypes import MAP_KEYS, DType
 from castiron.format.program import Port
 
 Shape: TypeAlias = list[int | str | None]
@@ -56,7 +56,7 @@ class Description(TypedDict):
 def type_string(element: DType, containers: Sequence[str]) -> str:
     text = f"tensor({_SPELLINGS.get(element) or element.name.replace('_', '')})"
     for kind in reversed(containers):
-        text = f"{_CONTAINERS[kind]}({text})"
+        text = f"map({MAP_KEYS[kind]},{text})" if kind in MAP_KEYS else f"{_CONTAINERS[kind]}({text})"
     return text
 
 

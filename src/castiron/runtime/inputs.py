@@ -1,12 +1,13 @@
 """Makes what the user gives into the tensors that a port describes, or says why it does not fit."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from castiron.errors import InputError
 from castiron.floating_point import default_float_mode
+from castiron.format.dtypes import DType
 from castiron.format.program import Port
 from castiron.format.tables import Array
 from castiron.runtime.device import DeviceTensor
@@ -36,7 +37,7 @@ def match_shapes(ports: Iterable[Port], values: Iterable[object]) -> Sizes:
     for port, value in zip(ports, values, strict=True):
         if isinstance(value, np.ndarray | Prefix | DeviceTensor):
             _match_shape(port, value.shape, sizes)
-        elif isinstance(value, TensorSequence | list):
+        elif isinstance(value, TensorSequence | list) and not port.key:
             for item in value:
                 _match_shape(port, item.shape, {})  # the tensors of a sequence need not agree
     return sizes
@@ -68,12 +69,53 @@ def _convert(port: Port, value: Any, containers: tuple[str, ...]) -> object:
         return _tensor(port, value)
     if containers[0] == "optional":
         return None if value is None else _convert(port, value, containers[1:])
+    if containers[0] != "sequence":
+        return _map(port, value)
     if not isinstance(value, list | tuple):
-        raise _mismatch(port, f"it is {type(value).__name__}, and a list of arrays is expected")
+        raise _mismatch(
+            port, f"it is {type(value).__name__}, and a list of {'dicts' if port.key else 'arrays'} is expected"
+        )
+    if port.key:
+        return [_map(port, each) for each in value]
     return TensorSequence([_tensor(port, each) for each in value])
 
 
+def _map(port: Port, value: Any) -> dict[object, object]:
+    if isinstance(value, list | tuple | np.ndarray) and np.size(value) == 1:  # as a batch of one row
+        value = np.ravel(np.asarray(value, object))[0]
+    if not isinstance(value, Mapping):
+        raise _mismatch(port, f"it is {type(value).__name__}, and one dict is expected")
+    assert port.key is not None
+    try:
+        keys = _tensor(port._replace(element=port.key), list(value))
+        values = _tensor(port, list(value.values()))
+    except InputError as error:
+        raise _mismatch(port, f"a key or a value does not fit: {error.cause}") from None
+    if values.ndim != 1 or keys.ndim != 1:
+        raise _mismatch(port, "a key or a value is a list")
+    columns = (list(map(str, each)) if each.dtype == object else each.tolist() for each in (keys, values))
+    return dict(zip(*columns, strict=True))
+
+
+def _strings(port: Port, value: Any) -> Array:
+    """An array of objects may hold anything, since that is how pandas gives a column with gaps."""
+    try:
+        is_list = isinstance(value, list | tuple | str)
+        array = np.array(value, object) if is_list else np.asarray(value)
+        if array.dtype.kind == "S":
+            array = np.strings.decode(array, "utf-8")
+    except ValueError as error:
+        raise _mismatch(port, f"it cannot be made an array of strings: {error}") from None
+    others = [each for each in array.flat if not isinstance(each, str)] if is_list else []
+    if others or array.dtype.kind not in "OUT" or not (is_list or hasattr(value, "__array__")):
+        found = f"holds {type(others[0]).__name__}" if others else f"is {getattr(value, 'dtype', type(value).__name__)}"
+        raise _mismatch(port, f"it {found}, and strings are expected")
+    return np.asarray(array, object, order="C")
+
+
 def _tensor(port: Port, value: Any) -> Array:
+    if port.element is DType.string:
+        return _strings(port, value)
     dtype = port.dtype
     if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
         return _from_python(port, value)

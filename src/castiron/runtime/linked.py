@@ -10,7 +10,7 @@ from castiron.format import bytecode
 from castiron.format.abi import Space
 from castiron.format.container import Container
 from castiron.format.program import Program
-from castiron.format.signatures import BUILTIN_PREFIX, TENSOR
+from castiron.format.signatures import BUILTIN_PREFIX, BUILTINS, TENSOR
 from castiron.format.tables import damaged
 from castiron.format.variants import StoredCommandList
 from castiron.runtime.constants import Constants
@@ -115,6 +115,10 @@ def _link_imports(program: Program, imports: Imports, option: str, on_cpu: bool)
         name = each.name
         if name in IMPLEMENTATIONS:
             linked[index] = IMPLEMENTATIONS[name]
+        elif name in BUILTINS:
+            from castiron.runtime.interpreter import strings  # other models can start without it
+
+            linked[index] = strings.IMPLEMENTATIONS[name]
         elif name not in imports:
             missing.append(name)
         elif not callable(imports[name]):

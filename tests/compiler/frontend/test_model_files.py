@@ -228,8 +228,8 @@ def test_initializers_are_not_inputs_before_ir_version_4(tmp_path):
         ("y = Neg(x, x)", "cannot take 2 inputs"),
         ("y = Concat(x)", "'axis' is missing"),
         ("y = Softmax<axis = 1.5>(x)", "is FLOAT, where INT is needed"),
-        ("y = Cast<to = 8>(x)", "string is not supported"),
-        ('y = Constant<value = string[1] {"a"}>()', "string is not supported"),
+        ("y = Cast<to = 14>(x)", "complex64 is not supported"),
+        ('y = Constant<value = string[2] {"a"}>()', "1 strings for the shape [2]"),
     ],
 )
 def test_a_malformed_graph(tmp_path, body, words):
@@ -237,19 +237,19 @@ def test_a_malformed_graph(tmp_path, body, words):
 
 
 def test_one_report_lists_every_unsupported_operator(tmp_path):
-    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21, "my" : 1, "ai.onnx.ml" : 3]>
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21, "my" : 1, "other" : 3]>
     g (string[2] words, float[2] x, bool go) => (string[2] a, float[2] b, float[2] c, float[2] d)
         <string[2] suffix = {"a", "b"}> {
-        a = StringConcat(words, suffix)
+        a = Translate(words, suffix)
         first = my.Unheard(x)
         b = my.Unheard(first)
-        c = If(go) <then_branch = t () => (float[2] p) { p = ai.onnx.ml.Binarizer(x) },
+        c = If(go) <then_branch = t () => (float[2] p) { p = other.Nested(x) },
                     else_branch = e () => (float[2] q) { q = Neg(x) }>
         d = my.Local(x)
     }
     <domain: "my", opset_import: ["my" : 1]> Local (x) => (y) { y = my.Hidden(x) }""")
     lines = refusal(model, tmp_path).splitlines()[1:-1]
-    assert [line.split()[0] for line in lines] == ["StringConcat", "my.Unheard", "ai.onnx.ml.Binarizer", "my.Hidden"]
+    assert [line.split()[0] for line in lines] == ["Translate", "my.Unheard", "other.Nested", "my.Hidden"]
     assert lines[1].endswith("'first' and 1 more")
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
+import numpy as np
+
 from castiron.compiler.bytecode.builder import ExecBuilder
 from castiron.compiler.bytecode.module import Module
 from castiron.compiler.bytecode.packing import BufferLimits
@@ -24,7 +26,7 @@ from castiron.format.program import Port, parameter_types
 from castiron.format.signatures import BUILTIN_PREFIX, BUILTINS, INT, TENSOR, VM
 
 _GROWS: Final = (BUILTIN_PREFIX + "grow", BUILTIN_PREFIX + "regrow")
-_RETURN_NEW_MEMORY: Final = (*_GROWS, BUILTIN_PREFIX + "sequence_concat", BUILTIN_PREFIX + "stack")
+_RETURN_NEW_MEMORY: Final = (*_GROWS, *(BUILTIN_PREFIX + name for name in ("sequence_concat", "stack", "zip_maps")))
 
 
 def assemble(
@@ -145,6 +147,11 @@ class _ExportEmitter:
                     self._slots[slot] = builtin("to_tensor", value) if is_tensor else value
                     if not port.containers:
                         self._memory[slot] = frozenset((slot,))
+            if export.strings:
+                encoded = [each.encode() for each in export.strings.numbers]
+                text = np.frombuffer(b"".join(encoded), np.uint8)
+                ends = np.cumsum(list(map(len, encoded)), dtype=np.int64)
+                self._slots[export.strings.slot] = builtin("string_table", text, ends)
             self._steps(export.body)
             results = list(zip(export.outputs, self._owned_results(carried), strict=True))
             for output, value in results:

@@ -102,7 +102,7 @@ class ConstantPool:
         if isinstance(value, tuple | list):
             return tuple(self._stored(each, scope, source) for each in value)
         if value is None or isinstance(value, DType):
-            return value
+            return DType.uint32 if value is DType.string else value  # the bytecode sees a string's number
         if type(value) in (bool, int, float, str, bytes):
             return value
         raise CompileError(

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from castiron.compiler.frontend import files
 from castiron.compiler.frontend.weights import Weights
-from castiron.compiler.graph.node import attribute_text, declared_type
+from castiron.compiler.graph.node import MapType, attribute_text, declared_type
 from castiron.errors import CompileError
 
 MAX_INLINED: Final = 200_000
@@ -315,19 +315,23 @@ def _needed_in_order(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], ne
 
 
 def _declared(value: ir.Value, info: onnx.ValueInfoProto | None) -> ir.Value:
-    """Gives a value its type and shape. It gets none if they are not those of tensors, sequences and optionals."""
+    """Gives a value its type and shape. A sparse tensor, or a map of anything but tensors, gets none."""
     if info is None:
         return value
     wrappers, inner = [], info.type
     while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
         wrappers.append(ir.SequenceType if kind == "sequence_type" else ir.OptionalType)
         inner = getattr(inner, kind).elem_type
-    if inner.tensor_type.elem_type:
-        result: ir.TypeProtocol = ir.TensorType(declared_type(inner.tensor_type.elem_type, f"value {value.name!r}"))
+    where, is_map = f"value {value.name!r}", kind == "map_type"
+    if code := (inner.map_type.value_type if is_map else inner).tensor_type.elem_type:
+        dtype = declared_type(code, where)
+        result: ir.TypeProtocol = (
+            MapType(declared_type(inner.map_type.key_type, where), dtype) if is_map else ir.TensorType(dtype)
+        )
         for wrapper in reversed(wrappers):
             result = wrapper(result)
         value.type = result
-    if inner.tensor_type.HasField("shape"):
+    if is_map or inner.tensor_type.HasField("shape"):
         dims = inner.tensor_type.shape.dim
         value.shape = ir.Shape(
             [each.dim_value if each.HasField("dim_value") else text(each.dim_param) or None for each in dims]

@@ -80,7 +80,7 @@ def check_inputs(node: Node, operands: Sequence[Item | None]) -> None:
             if not is_optional:
                 node.fail(f"its input {name!r} is omitted, but is required", _MALFORMED)
         elif item.dtype not in types:
-            allowed = ", ".join(dtype.name for dtype in DType if dtype in types) or "a string"
+            allowed = ", ".join(dtype.name for dtype in DType if dtype in types)
             node.fail(f"its input {name!r} is {item.dtype}", f"cast it to one of {allowed}")
         elif variable and tied.setdefault(variable, item.dtype) is not item.dtype:
             node.fail(f"its inputs' types differ: {tied[variable]}, {item.dtype}", "cast them to one type")

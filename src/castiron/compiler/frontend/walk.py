@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from castiron.compiler.frontend import functions, schemas
 from castiron.compiler.frontend.rounding import Rounding
-from castiron.compiler.graph import flow
+from castiron.compiler.graph import flow, strings
 from castiron.compiler.graph.flow import Results
 from castiron.compiler.graph.node import Node, constant_from, qualified_name
 from castiron.compiler.graph.scope import Container, Item, Scope
@@ -40,14 +40,16 @@ class Walker:
         graph, dimensions = model.graph, Dimensions(self.scope)
         # Before IR version 4, every initializer had to be listed as an input.
         inputs = [value for value in graph.inputs if value.const_value is None or model.ir_version >= 4]
+        # A default of strings has no place in the file, so it stays a constant.
+        inputs = [value for value in inputs if value.const_value is None or value.dtype != ir.DataType.STRING]
         ports = tuple(input_port(value, dims, shapes) for value in inputs)
         slots = tuple(Slot(port.name) for port in ports)
         given = dict(zip(inputs, map(dimensions.bind, ports, slots), strict=True))
         self.scope.record(given.values())
         results = self.lower_graph(graph, [], outer=ChainMap(given), opsets=model.opset_imports)
-        self.scope.root.results = tuple(map(self.scope.slot_of, results))
+        self.scope.root.results = tuple(strings.for_host(self.scope, item) for item in results)
         output_ports = tuple(map(dimensions.output_port, graph.outputs, results))
-        return Export(name, ports, slots, output_ports, self.scope.root, dict(model.metadata_props))
+        return Export(name, ports, slots, output_ports, self.scope.root, dict(model.metadata_props), self.scope.strings)
 
     def lower_graph(
         self, graph: ir.Graph, inputs: Sequence[Item], *, outer: Environment, opsets: Mapping[str, int]
@@ -56,7 +58,7 @@ class Walker:
         values = outer.new_child(dict(zip(graph.inputs, inputs, strict=False)))
         for name, value in graph.initializers.items():
             if value not in values and value.const_value is not None:
-                values[value] = constant_from(value.const_value, f"initializer {name!r}")
+                values[value] = constant_from(value.const_value, f"initializer {name!r}", self.scope)
         self.scope.record(values.maps[0].values())
         lower_graph = partial(self.lower_graph, outer=values, opsets=opsets)
         rounding = Rounding(graph, self.custom_ops)
@@ -65,8 +67,11 @@ class Walker:
             operands = [None if value is None else values[value] for value in onnx_node.inputs]
             while operands and operands[-1] is None:
                 operands.pop()
-            if qualified_name(onnx_node) not in self.custom_ops:
+            name = qualified_name(onnx_node)
+            if name not in self.custom_ops:
                 schemas.check_inputs(node, operands)
+            for operand in filter(None, operands):
+                strings.check_operand(node, operand, is_custom=name in self.custom_ops and name not in self.lowerings)
             self.scope.source = node.where
             results = self._lower_node(node, operands, values, opsets)
             self.scope.source = node.where  # its subgraphs' nodes have had their turn
@@ -90,7 +95,7 @@ class Walker:
 
         kinds = [Tensor | None] * len(operands) if lower is None else _kinds(node, lower, len(operands))
         for position, (item, kind) in enumerate(zip(operands, kinds, strict=True)):
-            if isinstance(item, Container) and not isinstance(item, kind) and "sequence" not in item.kinds:
+            if isinstance(item, Container) and not isinstance(item, kind) and item.kinds in ((), ("optional",)):
                 if item.kinds:
                     return again(item, flow.value_of(node, item))
                 return flow.with_known_rank(node, item, partial(again, item))

@@ -57,6 +57,8 @@ class Weights:
 
     def sparse_tensor(self, proto: onnx.SparseTensorProto, where: str) -> ir.TensorProtocol:
         dtype, shape = dtype_of(proto.values.data_type, where), _shape(proto.dims, where)
+        if dtype is DType.string:
+            raise CompileError("a sparse tensor of strings is not supported", where=where, fix="make it dense")
         size = math.prod(shape)
         if size > _MAX_DENSE:
             raise CompileError(

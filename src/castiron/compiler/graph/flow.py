@@ -17,6 +17,7 @@ from castiron.format.dtypes import DType
 from castiron.format.signatures import BUILTIN_PREFIX
 
 Results: TypeAlias = Sequence[Item | None]
+_Plain: TypeAlias = DType | str | tuple[object, ...]
 _MAX_RANKS: Final = 4  # that one value may have
 
 
@@ -64,12 +65,12 @@ def merged_shapes(*groups: Sequence[Sizes] | None) -> tuple[Sizes, ...] | None:
 
 def joined(node: Node, a: Type, b: Type, what: str) -> Type:
     # At run time an optional that has a value is just that value.
-    if a.dtype is not b.dtype or ("sequence" in a.kinds) != ("sequence" in b.kinds):
+    if a.dtype is not b.dtype or {*a.kinds, "optional"} != {*b.kinds, "optional"}:
         node.fail(f"{what} is {a} on one path and {b} on another", "give it one type")
     return Type(max(a.kinds, b.kinds, key=len), a.dtype, merged_shapes(a.shapes, b.shapes))
 
 
-def call(scope: Scope, builtin: str, *arguments: Item | Slot | Size | DType | str) -> Slot:
+def call(scope: Scope, builtin: str, *arguments: Item | Slot | Size | _Plain) -> Slot:
     result = Slot(builtin)
     scope.emit(plan.Call(BUILTIN_PREFIX + builtin, tuple(_argument(scope, each) for each in arguments), (result,)))
     return result
@@ -82,7 +83,7 @@ def ask(scope: Scope, builtin: str, argument: Item | Slot, low: int = 0, high: i
     return result.expr
 
 
-def _argument(scope: Scope, value: Item | Slot | Size | DType | str) -> Slot | Expr | DType | str:
+def _argument(scope: Scope, value: Item | Slot | Size | _Plain) -> Slot | Expr | _Plain:
     return scope.slot_of(value) if isinstance(value, Item) else expr(value) if isinstance(value, int) else value
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Final, NoReturn
 
@@ -56,15 +57,33 @@ def dtype_of(code: int, where: str) -> DType:
 
 
 NOT_COMPUTED: Final = (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
-"""These are refused where they are used, and so after the operators that need them have been reported."""
+"""Tensors of these are not read as numbers. Complex ones are refused where they are used, after unknown operators."""
+
+
+class MapType(ir.TensorType):
+    """onnx-ir has no such type. Its `dtype` is that of the values."""
+
+    def __init__(self, key: ir.DataType, value: ir.DataType) -> None:
+        super().__init__(value)
+        self.key = key
 
 
 def declared_type(code: int, where: str) -> ir.DataType:
     return ir.DataType(code if code in NOT_COMPUTED else dtype_of(code, where).value)
 
 
-def constant_from(tensor: ir.TensorProtocol, where: str) -> Constant:
+def constant_from(tensor: ir.TensorProtocol, where: str, scope: Scope | None = None) -> Constant:
+    """Strings need a scope, which numbers them."""
     dtype, shape = dtype_of(tensor.dtype, where), tuple(tensor.shape.numpy())
+    if dtype is DType.string:
+        if scope is None:
+            raise CompileError("a tensor of strings is not supported here", where=where)
+        strings = list(map(attribute_text, tensor.raw.string_data))
+        if len(strings) != math.prod(shape) or min(shape, default=0) < 0:
+            raise CompileError(
+                f"it has {len(strings)} strings for the shape {list(shape)}", where=where, fix="export it again"
+            )
+        return scope.string_constant(strings, shape)
     constant = Constant(dtype, shape, lambda: tensor.numpy().view(dtype.numpy).reshape(shape))
     constant.source = where
     return constant
@@ -101,6 +120,8 @@ class Node:
 
     def dtype(self, name: str, default: DType | None = None) -> DType:
         code = self.attribute(name) if default is None else self.attribute(name, 0) or default.value
+        if code == DType.string.value:
+            self.fail(f"{name} is string, which is not supported")
         return dtype_of(code, self.where)
 
     def fail(self, cause: str, fix: str = "") -> NoReturn:

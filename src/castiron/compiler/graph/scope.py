@@ -9,13 +9,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Final, TypeAlias
 
+import numpy as np
+
 from castiron.compiler import symbolic
 from castiron.compiler.host import plan
 from castiron.compiler.host.plan import Block, Slot
 from castiron.compiler.kernel_ir.arithmetic import integer_range
 from castiron.compiler.kernels import constants, folding, views
 from castiron.compiler.kernels.fusion import ancestry
-from castiron.compiler.kernels.tensor import External, Pointwise, Tensor
+from castiron.compiler.kernels.tensor import Constant, External, Pointwise, Tensor
 from castiron.compiler.symbolic import INT64_MAX, INT64_MIN, ZERO, Expr, Size, Symbol
 from castiron.format.dtypes import DType
 from castiron.format.signatures import BUILTIN_PREFIX
@@ -28,10 +30,10 @@ Sizes: TypeAlias = tuple[Expr | None, ...]
 
 @dataclass(frozen=True, eq=False)
 class Container:
-    """A sequence, an optional, or a tensor whose rank is not known until run time."""
+    """A sequence, an optional, a map, or a tensor whose rank is not known until run time."""
 
     slot: Slot | Callable[[], Slot]  # or what makes it, if a step turns out to need it
-    kinds: tuple[str, ...]  # "optional" and "sequence", outermost first
+    kinds: tuple[str, ...]  # "optional", "sequence" and the kinds of map, outermost first
     dtype: DType
     shapes: tuple[Sizes, ...] | None  # one for each rank that its tensors may have, or None for any rank
     length: Expr | None = None
@@ -58,6 +60,7 @@ class Scope:
         self.fuses = True  # whether a lowering may put several nodes into one kernel
         self.source = ""  # the node that is being lowered
         self.broadcasts: dict[Expr, frozenset[Expr]] = {}  # the sizes that met to give a size
+        self.strings: plan.StringTable | None = None  # until something needs it
         self._known: ChainMap[Hashable, Any] = ChainMap()
         self._symbols = itertools.count()
 
@@ -79,6 +82,15 @@ class Scope:
 
     def symbol(self, low: int = 0, high: int = INT64_MAX) -> Symbol:
         return symbolic.symbol(f"s{next(self._symbols)}", low, high)
+
+    def string_table(self) -> Slot:
+        self.strings = self.strings or plan.StringTable()
+        return self.strings.slot
+
+    def string_constant(self, strings: Sequence[str], shape: Sequence[int] = (-1,)) -> Constant:
+        self.strings = self.strings or plan.StringTable()
+        known = self.strings.numbers
+        return Constant.of(np.reshape([known.setdefault(each, len(known)) for each in strings], shape), DType.string)
 
     def emit(self, step: plan.Step) -> None:
         self.block.steps.append(step)

@@ -6,12 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
-from castiron.compiler.graph.node import constant_from, dtype_of
+from castiron.compiler.graph import flow
+from castiron.compiler.graph.node import MapType, constant_from, dtype_of
 from castiron.compiler.graph.scope import Container, Item, Scope
 from castiron.compiler.host.plan import Blob, Port, Slot
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.symbolic import INT64_MAX, Expr, expr
 from castiron.errors import CompileError
+from castiron.format.dtypes import MAP_KEYS, DType
 
 Dimension = int | str | None
 
@@ -33,6 +35,10 @@ def containers_of(declared: ir.TypeProtocol | None, where: str) -> tuple[str, ..
     while isinstance(declared, ir.SequenceType | ir.OptionalType):
         kinds.append("sequence" if isinstance(declared, ir.SequenceType) else "optional")
         declared = declared.elem_type
+    if isinstance(declared, MapType):
+        kinds.append(f"{dtype_of(declared.key, where)}_map")
+        if kinds[-1] in MAP_KEYS and kinds[:-1] in ([], ["sequence"]):
+            return tuple(kinds)
     if kinds not in ([], ["sequence"], ["optional"], ["optional", "sequence"]):
         raise CompileError(f"the type {' of '.join(kinds)} is not supported", where=where)
     return tuple(kinds)
@@ -78,8 +84,8 @@ def input_port(value: ir.Value, dims: Mapping[str, int], shapes: Mapping[str, Se
     name = value.name or ""
     where = f"input {name!r}"
     if value.dtype is None:
-        fix = "declare it as a tensor, a sequence of tensors or an optional"
-        raise CompileError("it has no type, or is a map or a sparse tensor", where=where, fix=fix)
+        fix = "declare it as a tensor, a sequence of tensors, an optional or a map of scalars"
+        raise CompileError("it has no type, or is a sparse tensor", where=where, fix=fix)
     dtype, containers = dtype_of(value.dtype, where), containers_of(value.type, where)
     shape = tuple(map(_dimension, shapes[name])) if name in shapes else declared_shape(value)
     if shape is not None:
@@ -105,6 +111,8 @@ class Dimensions:
         self.by_name: dict[str, Expr] = {}
 
     def bind(self, port: Port, slot: Slot) -> Item:
+        if port.dtype is DType.string and MAP_KEYS.keys().isdisjoint(port.containers):
+            slot = flow.call(self.scope, "number_strings", self.scope.string_table(), slot)
         if port.containers:
             fixed = tuple(expr(size) if isinstance(size, int) else None for size in port.shape or ())
             return Container(slot, port.containers, port.dtype, None if port.shape is None else (fixed,))

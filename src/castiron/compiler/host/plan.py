@@ -88,7 +88,7 @@ class Call:
     """Calls a builtin, or else an import. A result that is a symbol takes an integer."""
 
     function: str
-    arguments: tuple[Slot | Expr | DType | str | None, ...]
+    arguments: tuple[Slot | Expr | DType | str | tuple[object, ...] | None, ...]
     results: tuple[Slot | Symbol, ...]
     keywords: tuple[tuple[str, object], ...] = ()  # for an import: names, with values that can be constants
 
@@ -131,8 +131,16 @@ class Port:
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None  # as the user sees it; None is an open size, or an open rank
-    containers: tuple[str, ...] = ()  # "optional" and "sequence", outermost first
+    containers: tuple[str, ...] = ()  # "optional", "sequence" and the kinds of map, outermost first
     default: Blob | None = None  # an input's initializer
+
+
+@dataclass(frozen=True)
+class StringTable:
+    """Numbers the strings of one call. It is made before the first step, and starts with the model's own."""
+
+    slot: Slot = field(default_factory=Slot)
+    numbers: dict[str, int] = field(default_factory=lambda: {"": 0})  # so that padding with zeros gives empty strings
 
 
 @dataclass(frozen=True)
@@ -145,6 +153,7 @@ class Export:
     outputs: tuple[Port, ...]
     body: Block  # a result may be a parameter, a constant or another result: the caller then gets a copy
     metadata: Mapping[str, str]
+    strings: StringTable | None = None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from castiron.compiler.host.plan import BindShape, Export, Port, Require
 from castiron.compiler.symbolic import Expr, Symbol
 from castiron.errors import CompileError
 from castiron.format import notes
+from castiron.format.dtypes import MAP_KEYS, DType
 from castiron.format.program import START
 
 
@@ -151,6 +152,8 @@ def _check_ports(exports: Sequence[Export], carried: Mapping[str, str]) -> None:
             if port.name in ports:
                 ports[port.name].append(port)
     for first, *others in ports.values():
+        if first.dtype is DType.string or not MAP_KEYS.keys().isdisjoint(first.containers):
+            raise CompileError(f"{first.name!r} holds strings or maps", where="state", fix="pass it in with each call")
         for other in others:
             if not _compatible(first, other):
                 found = " and ".join(

@@ -38,6 +38,8 @@ _MINIFLOATS: Final[Mapping[DType, _Minifloat]] = {
 
 def compute_type(dtype: DType) -> DType:
     """The type of the values that stand for a tensor's elements."""
+    if dtype is DType.string:
+        return U32
     if dtype.kind == "f":
         return dtype if dtype.bits >= 32 else F32
     return dtype if dtype.bits >= 8 else DType.int8 if dtype.kind == "i" else DType.uint8
@@ -49,7 +51,7 @@ def storage_type(dtype: DType) -> DType:
 
 
 def decode(b: Arithmetic, stored: Value, dtype: DType) -> Value:
-    if stored.dtype is dtype:
+    if stored.dtype is dtype or dtype is DType.string:
         return stored
     if dtype is DType.bool:
         return stored.ne(0)
@@ -77,7 +79,7 @@ def decode(b: Arithmetic, stored: Value, dtype: DType) -> Value:
 def encode(b: Arithmetic, value: Value, dtype: DType) -> Value:
     """Rounds to nearest, ties to even."""
     stored = storage_type(dtype)
-    if stored is dtype:
+    if stored is dtype or dtype is DType.string:
         return value
     if dtype.kind != "f":
         return b.convert(value, stored) & ((1 << dtype.bits) - 1)

@@ -167,6 +167,6 @@ def folded(tensor: Tensor) -> Tensor:
     sizes = [each for each in values if isinstance(each, Expr)]
     return (
         views.vector(sizes, tensor.dtype, shape)
-        if tensor.dtype.bits >= 8 and tensor.dtype is not DType.uint64
+        if tensor.dtype.bits >= 8 and tensor.dtype not in (DType.uint64, DType.string)
         else tensor
     )

@@ -3,7 +3,8 @@
 import math
 from typing import Final
 
-from castiron.compiler.graph.node import Node
+from castiron.compiler.graph import strings
+from castiron.compiler.graph.node import Node, dtype_of
 from castiron.compiler.kernel_ir import formats
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.tensor import Tensor
@@ -15,7 +16,8 @@ _WITHOUT_NEGATIVE_ZERO: Final = (DType.float8_e4m3fnuz, DType.float8_e5m2fnuz)
 
 @lowering("Cast")
 def cast(node: Node, x: Tensor) -> Tensor:
-    return _cast(node, x, node.dtype("to"))
+    """Floats become strings of 8 digits, as in ONNX Runtime."""
+    return _cast(node, x, dtype_of(node.attribute("to"), node.where))
 
 
 @lowering("CastLike")
@@ -26,6 +28,8 @@ def cast_like(node: Node, x: Tensor, like: Tensor) -> Tensor:
 def _cast(node: Node, x: Tensor, dtype: DType) -> Tensor:
     if dtype is x.dtype:
         return x
+    if DType.string in (x.dtype, dtype):
+        return strings.cast(node, x, dtype)
     saturates = dtype.kind == "f" and dtype.bits == 8 and bool(node.attribute("saturate", 1))
 
     def convert(value: Value) -> Value:

@@ -26,13 +26,14 @@ _LONGEST_RANGE: Final = 2**62
 
 @lowering("Constant")
 def constant(node: Node) -> Tensor:
-    """Strings are refused."""
+    if (text := node.attribute("value_string", node.attribute("value_strings", None))) is not None:
+        return node.scope.string_constant([text], ()) if isinstance(text, str) else node.scope.string_constant(text)
     for name, dtype in _PLAIN_VALUES.items():
         if (value := node.attribute(name, None)) is not None:
             return Constant.of(value, dtype)
     if (tensor := node.attribute("value", None)) is None:
-        node.fail("it has no value that is a tensor of numbers")
-    return constant_from(tensor, node.where)
+        node.fail("it has no value")
+    return constant_from(tensor, node.where, node.scope)
 
 
 @lowering("ConstantOfShape")

@@ -31,7 +31,7 @@ _CONNECTIVES: Final[Mapping[str, Callable[[Value, Value], Value]]] = {
 @lowering(*_COMPARISONS)
 def compare(node: Node, a: Tensor, b: Tensor) -> Tensor:
     node.require_same_type(a, b)
-    node.require_kind("fiub" if node.op == "Equal" else "fiu", a)
+    node.require_kind("fiubs" if node.op == "Equal" else "fiu", a)
     return node.pointwise(_COMPARISONS[node.op], a, b, dtype=BOOL)
 
 

@@ -25,8 +25,12 @@ def replaced(sizes: Sequence[Expr], axis: int, size: Size) -> Index:
 
 @lowering("Concat")
 def concat(node: Node, first: Tensor, *others: Tensor) -> Tensor:
+    return joined(node, (first, *others), node.axis(node.attribute("axis"), first.rank))
+
+
+def joined(node: Node, inputs: Sequence[Tensor], axis: int) -> Tensor:
+    first, *others = inputs
     node.require_same_type(first, *others)
-    axis = node.axis(node.attribute("axis"), first.rank)
     for x in others:
         node.require_rank(x, first.rank, first.rank)
     parts = [x for x in (first, *others) if x.shape[axis] != 0] or [first]

@@ -48,7 +48,7 @@ def clone(value: object) -> object:
     """Shares no memory with the original. A sequence becomes a list."""
     if isinstance(value, sequences.TensorSequence | list):
         return [clone(each) for each in value]
-    return value.copy() if isinstance(value, np.ndarray | Prefix) else on_host(value)
+    return value.copy() if isinstance(value, np.ndarray | Prefix | dict) else on_host(value)
 
 
 def on_host(value: Any) -> Any:

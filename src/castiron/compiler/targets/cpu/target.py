@@ -10,6 +10,7 @@ from castiron.compiler.kernel_ir.ir import Function, routines
 from castiron.compiler.kernels.contraction import Contraction
 from castiron.compiler.kernels.procedure import Output
 from castiron.compiler.kernels.tensor import Reduction, Tensor
+from castiron.compiler.kernels.trees import TreeWalk
 from castiron.compiler.schedule.commands import Blobs, Dispatch
 from castiron.compiler.schedule.kernel_cache import StageKey
 from castiron.compiler.schedule.schedule import Run, Stage
@@ -32,6 +33,7 @@ from castiron.compiler.targets.cpu.scaled_gemm import ScaledGemmKernel
 from castiron.compiler.targets.cpu.scaled_winograd import ScaledWinogradKernel
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tied import TiedTables
+from castiron.compiler.targets.cpu.trees import TreeKernel
 from castiron.compiler.targets.interface import Dump, Linking, Target
 from castiron.compiler.targets.llvm import emit
 from castiron.compiler.targets.llvm.link import link
@@ -115,6 +117,8 @@ class CpuTarget(Target):
         return [self._dispatch(job, "rows", partial(loops.row_by_row, stage=job.stage))]
 
     def procedure(self, job: Job, output: Output) -> list[Dispatch]:
+        if isinstance(walk := output.procedure, TreeWalk):
+            return [self._dispatch(job, "trees", lambda b: TreeKernel(b, walk).build())]
         steps = (partial(loops.phase, step=each, outputs=job.unit.results) for each in output.procedure.phases)
         return [self._dispatch(job, "procedure", step) for step in steps]
 

@@ -1,0 +1,1 @@
+"""Operators on strings. The host converts them, and kernels match and count."""
