@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernel_ir import formats
+from castiron.compiler.kernel_ir.arithmetic import integer_range
 from castiron.compiler.kernel_ir.builder import Builder
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernel_ir.operations import Array
@@ -177,6 +178,13 @@ class KernelBuilder(Builder):
     def look_up(self, table: Tensor, code: Value) -> Value:
         """In a constant table of 256 bytes."""
         return table.load(self, [self.index(code, below=256)])
+
+    def nearest(self, value: Value, offset: Value, dtype: DType) -> Value:
+        """A float rounded to even, plus an int32 `offset` that this type holds, and saturated. NaN gives the least."""
+        low, high = (self.convert(limit - offset, value.dtype) for limit in integer_range(dtype))
+        value = self.select(value > low, value, low)
+        rounded = self.convert(self.apply("rint", self.select(value < high, value, high)), DType.int32)
+        return self.convert(rounded + offset, formats.compute_type(dtype))
 
     def opaque(self, op: str, dtype: DType, *operands: Value) -> Value:
         """In a trace, stands for what a target's schedule does with these values."""

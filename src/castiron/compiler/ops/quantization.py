@@ -1,11 +1,8 @@
 """Conversions between floats and quantized numbers."""
 
-from typing import Final
-
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
 from castiron.compiler.kernel_ir import formats
-from castiron.compiler.kernel_ir.arithmetic import integer_range
 from castiron.compiler.kernel_ir.ir import Number, Value
 from castiron.compiler.kernels import byte_functions, reductions, views
 from castiron.compiler.kernels.fusion import KernelBuilder
@@ -16,8 +13,6 @@ from castiron.compiler.ops.contrib import expect_attributes
 from castiron.compiler.ops.registry import lowering
 from castiron.compiler.ops.slicing import replaced, with_parts
 from castiron.format.dtypes import DType
-
-_ROUNDER: Final = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
 
 
 def for_all(node: Node, parameter: Tensor, rank: int) -> Tensor:
@@ -58,14 +53,6 @@ def _saturated(value: Value, low: Number, high: Number) -> Value:
     return b.select(value < high, value, high)
 
 
-def _nearest_integer(value: Value) -> Value:
-    """Its low 16 bits at least, for a value below 2 ** 22. Ties go to the even one."""
-    b = value.builder
-    if value.dtype is DType.float32:
-        return b.bitcast(value + _ROUNDER, DType.int32)
-    return b.convert(b.apply("rint", value), DType.int32)
-
-
 def quantized(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """Integers, from floats that have been divided by their scale. `zero` has their rank, and their sizes or 1."""
     # Signed bytes are made as unsigned ones, which is how a product wants its left operand.
@@ -73,10 +60,7 @@ def quantized(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     codes = Codes.of(steps, zero)
 
     def element(b: KernelBuilder, index: Index) -> Value:
-        value, offset = steps.load(b, index), codes.zero.load(b, index) + shift
-        low, high = (b.convert(limit - offset, value.dtype) for limit in integer_range(made))
-        rounded, narrow = _nearest_integer(_saturated(value, low, high)), formats.compute_type(made)
-        return b.convert(rounded, narrow) + b.convert(offset, narrow)
+        return b.nearest(steps.load(b, index), codes.zero.load(b, index) + shift, made)
 
     formula = Pointwise(made, steps.shape, element)
     result = byte_functions.simplified(formula) if made is DType.uint8 else formula

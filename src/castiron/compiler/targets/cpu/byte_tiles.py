@@ -3,7 +3,7 @@
 That instruction adds two products in 16 bits, and saturates. Real operands seldom come near the limit, and a bound
 shows where they cannot: the largest left value at each depth index, times a column's positive weights, and times its
 negative ones. So each panel gets a plan for a task's rows. It takes the safe steps by vpmaddubsw, and the others by
-halves. Where the bound holds for two steps together, they are added in 16 bits too.
+halves. Where the bound holds for two or four steps together, they are added in 16 bits too.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,11 +25,11 @@ from castiron.format.levels import Level
 _U8, _I16, _I32 = DType.uint8, DType.int16, DType.int32
 _STEP: Final = 4  # bytes
 # A plan is its number of runs, how many steps it adds in 16 bits (0 if too few are safe), and then the runs. A run is
-# its offsets in a left row and in the panel, its safe pairs of steps, and the steps after those that go by halves.
+# its offsets in a left row and in the panel, its safe groups of steps, and the steps after those that go by halves.
 _HEADER, _RUN = 2, 4
 _FEWEST_ROWS: Final = 6  # finding the bounds costs as much as it saves on four rows
-# If more than one pair of steps in so many is unsafe, it is faster to add fewer steps in 16 bits.
-_RAREST_UNSAFE: Final = {2: 8, 1: 3}
+# If more than one group of steps in so many is unsafe, it is faster to add fewer steps in 16 bits.
+_RAREST_UNSAFE: Final = {4: 8, 2: 8, 1: 3}
 
 _Sums: TypeAlias = list[list[Variable]]  # each row's registers
 
@@ -148,22 +148,31 @@ def _peaks(level: Level) -> Function:
     return b.finish("byte_peaks")
 
 
+def _group_size(together: int) -> int:
+    """So many steps are checked at once, and make one round of a loop."""
+    return max(together, 2)
+
+
+def _group(first: Expr, together: int) -> list[Expr]:
+    return [first + step for step in range(_group_size(together))]
+
+
 def _may_saturate(b: Builder, level: Level, peaks: Value, panel: Value, first: Expr, together: int) -> Value:
-    """Whether a sum of 16 bits may reach a limit in this pair of steps. The bounds saturate too, and so never wrap."""
+    """Whether a sum of 16 bits may reach a limit in this group of steps. The bounds saturate too, and so never wrap."""
 
     def add(x: Value, y: Value) -> Value:
         return b.pure("intrinsic", _I16, x.lanes, [x, y], f"llvm.sadd.sat.v{x.lanes}i16")
 
     extremes = []
     for side in (b.maximum, b.minimum):
-        one, other = (
+        bounds = (
             [
                 byte_pair_products(b, level, _word(b, level, peaks, step), side(b.bitcast(weights, DType.int8), 0))
                 for weights in _registers(b, level, panel, step)
             ]
-            for step in (first, first + 1)
+            for step in _group(first, together)
         )
-        extremes.append(reduce(side, map(add if together == 2 else side, one, other)))
+        extremes.append(reduce(side, (reduce(add if together > 1 else side, each) for each in zip(*bounds, strict=True))))
     highest, lowest = extremes
     return b.any(b.maximum(highest, lowest ^ -1).eq(2**15 - 1))
 
@@ -173,32 +182,33 @@ def _planner(level: Level) -> Function:
     b = Builder()
     (peaks, panel, plan), (rows, steps, segments, segment_stride) = _parameters(b, (_U8, _I32, INDEX), 4)
     runs, unsafe, start = (b.variable(b.constant(0, INDEX)) for _ in range(3))
-    pairs, is_open = steps // 2, b.variable(b.condition(symbolic.at_least(rows, _FEWEST_ROWS)))
     is_made = b.variable(b.constant(False, DType.bool))
 
-    def add_run(segment: Expr, stop: Size, by_halves: Size) -> None:
+    def add_run(segment: Expr, groups: Size, by_halves: Size) -> None:
         first, place = b.index(start.get(), below=INT64_MAX), _HEADER + b.index(runs.get(), below=INT64_MAX) * _RUN
-        offsets = segment * segment_stride + 2 * first * _STEP, (segment * steps + 2 * first) * PANEL
-        for position, value in enumerate((*offsets, stop - first, by_halves)):
+        offsets = segment * segment_stride + first * _STEP, (segment * steps + first) * PANEL
+        for position, value in enumerate((*offsets, groups, by_halves)):
             b.store_vector(plan, place + position, b.integer(value))
         runs.set(runs.get() + 1)
 
     for together, rarest in _RAREST_UNSAFE.items():
-        with b.when(is_open.get() & ~is_made.get()):
-            most = b.integer(pairs * segments // rarest)
+        size = _group_size(together)
+        groups, is_worth = steps // size, symbolic.at_least(rows, _FEWEST_ROWS) * symbolic.at_least(steps, size)
+        with b.when(b.condition(is_worth) & ~is_made.get()):
+            most = b.integer(groups * segments // rarest)
             runs.set(0)
             unsafe.set(0)
             with b.loop(segments) as segment:
                 start.set(0)
                 with (
-                    b.loop(pairs) as pair,
+                    b.loop(groups) as group,
                     b.when(unsafe.get() <= most),
-                    b.when(_may_saturate(b, level, peaks, panel, segment * steps + 2 * pair, together)),
+                    b.when(_may_saturate(b, level, peaks, panel, segment * steps + group * size, together)),
                 ):
-                    add_run(segment, pair, 2)
-                    start.set(b.integer(pair + 1))
+                    add_run(segment, group - b.index(start.get(), below=INT64_MAX) // size, size)
+                    start.set(b.integer((group + 1) * size))
                     unsafe.set(unsafe.get() + 1)
-                add_run(segment, pairs, steps % 2)
+                add_run(segment, groups - b.index(start.get(), below=INT64_MAX) // size, steps % size)
             b.store_vector(plan, 1, b.integer(together))
             is_made.set(unsafe.get() <= most)
     with b.when(~is_made.get()):
@@ -244,8 +254,10 @@ def _add_step(
 
 
 def _add_safe_steps(b: Builder, level: Level, sums: _Sums, lefts: Sequence[Value], right: Value, *steps: Expr) -> None:
-    ones, weights = b.splat(b.constant(1, _I16), 2 * level.lanes), [_registers(b, level, right, each) for each in steps]
-    for left, totals in zip(lefts, sums, strict=True):
+    ones = b.splat(b.constant(1, _I16), 2 * level.lanes)
+    for row, (left, totals) in enumerate(zip(lefts, sums, strict=True)):
+        if row == 0 or len(steps) > 2:  # Those of more steps do not fit the registers, so each row reads them anew.
+            weights = [_registers(b, level, right, step) for step in steps]
         words = [_word(b, level, left, step) for step in steps]
         for total, *own in zip(totals, *weights, strict=True):
             short = reduce(Value.__add__, map(partial(byte_pair_products, b, level), words, own))
@@ -260,14 +272,15 @@ def _planned_product(level: Level) -> Function:
     for first, sums in _each_tile(b, level, (tile_rows(level), 1), rows, Sums(result, *sizes)):
         starts = [_size_at(b, offsets, first + row) for row in range(len(sums))]
         with b.loop(runs) as run:
-            in_row, in_panel, pairs, others = (_size_at(b, plan, _HEADER + run * _RUN + i) for i in range(_RUN))
+            in_row, in_panel, groups, others = (_size_at(b, plan, _HEADER + run * _RUN + i) for i in range(_RUN))
             lefts, right = [b.offset(base, start + in_row) for start in starts], b.offset(panel, in_panel)
-            with b.when(symbolic.equal(together, 2)), b.loop(pairs) as pair:
-                _add_safe_steps(b, level, sums, lefts, right, 2 * pair, 2 * pair + 1)
-            with b.otherwise(), b.loop(pairs) as pair:
-                _add_safe_steps(b, level, sums, lefts, right, 2 * pair)
-                _add_safe_steps(b, level, sums, lefts, right, 2 * pair + 1)
-            with b.loop(2 * pairs + others, 2 * pairs) as step:
+            for count in _RAREST_UNSAFE:
+                with b.when(symbolic.equal(together, count)), b.loop(groups) as group:
+                    steps = _group(group * _group_size(count), count)
+                    for start in range(0, len(steps), count):
+                        _add_safe_steps(b, level, sums, lefts, right, *steps[start : start + count])
+            done = groups * symbolic.maximum(together, 2)
+            with b.loop(done + others, done) as step:
                 _add_step(b, level, _U8, sums, lefts, right, step)
     return b.finish("byte_tiles")
 

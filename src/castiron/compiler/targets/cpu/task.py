@@ -1,7 +1,6 @@
 """The builder of one CPU kernel."""
 
 from collections.abc import Callable
-from typing import Final
 
 from castiron.compiler.kernel_ir.arithmetic import INDEX
 from castiron.compiler.kernel_ir.ir import Value
@@ -9,11 +8,10 @@ from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.symbolic import INT64_MAX, Expr, Size, expr, minimum, unequal
 from castiron.compiler.targets import panels
+from castiron.compiler.targets.cpu import byte_vectors
 from castiron.compiler.targets.stage_builder import Job, StageBuilder
 from castiron.format.dtypes import DType
 from castiron.format.levels import Level
-
-_SHUFFLES: Final = {16: "llvm.x86.ssse3.pshuf.b.128", 32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}
 
 
 class Task(StageBuilder):
@@ -53,20 +51,14 @@ class Task(StageBuilder):
                 self.for_each(extent, body, stop // wide * wide, wide)
 
     def look_up(self, table: Tensor, code: Value) -> Value:
-        """pshufb picks from a row of 16 bytes by the code's low bits. Each high bit then halves the candidates."""
-        lanes = self.computed(code).lanes
-        if self.level.architecture != "x86_64" or lanes not in _SHUFFLES or lanes > 4 * self.level.lanes:
-            return super().look_up(table, code)
-        column, picks = code & 15, []
-        for start in range(0, 256, 16):
-            row = Value(self, table.dtype, 16)
-            self.emit("load", [self.offset(self.pointer(table), start)], row)  # The lanes' mask does not apply to it.
-            rows = self.shuffle(row, row, [*range(16)] * (lanes // 16))
-            picks.append(self.pure("intrinsic", table.dtype, lanes, [rows, column], _SHUFFLES[lanes]))
-        for bit in (4, 5, 6, 7):
-            is_set = self.bitcast(self.bitcast(code, DType.uint16) << 7 - bit, DType.int8) < 0
-            picks = [self.select(is_set, high, low) for low, high in zip(picks[::2], picks[1::2], strict=True)]
-        return picks[0]
+        if byte_vectors.can_look_up(self.level, self.computed(code).lanes):
+            return byte_vectors.look_up(self, self.pointer(table), self.computed(code))
+        return super().look_up(table, code)
+
+    def nearest(self, value: Value, offset: Value, dtype: DType) -> Value:
+        if (value.dtype, dtype) == (DType.float32, DType.uint8) and byte_vectors.can_narrow(self.level, value.lanes):
+            return byte_vectors.nearest_bytes(self, self.level, value, offset)
+        return super().nearest(value, offset, dtype)
 
     def fetch(self, tensor: Tensor, index: Index) -> Value:
         if tensor in self.job.layouts and tensor.constant_size is not None:  # a table that a product's panels hold
