@@ -75,3 +75,13 @@ def test_depthwise_sums_are_exact_on_both_sides_of_24_bits(tmp_path, side, multi
 def test_a_concatenation_is_quantized_part_by_part(tmp_path, dtype):
     chain = "t = Tanh(a) b = DequantizeLinear(other, fine, zero) c = Concat<axis = 1>(t, b) r = Concat<axis = 1>(a, c)"
     assert not divides(run_chain(tmp_path, chain, dtype))
+
+
+@pytest.mark.parametrize("columns", [1, 4, 8, 16, 32, 77])
+def test_every_width_of_vector_rounds_and_saturates_alike(tmp_path, target, columns):
+    graph = f"""g (float[n, {columns}] x) => (uint8[n, {columns}] y) {{ y = QuantizeLinear(x, scale, zero) }}"""
+    zero = np.resize(np.uint8([7, 0, 255, 128, 1]), columns)
+    compiled = Compiled(tmp_path, model_of(graph, scale=np.ones(columns, np.float32), zero=zero), target)
+    sizes = np.float32([0.5, 1.5, 2.5, 7.5, 127.5, 247.5, 254.5, 255.5, 256, 4e4, 7e4, 2**31, 1e30, np.inf])
+    x = np.random.default_rng(0).choice([*sizes, *-sizes, np.float32("nan")], (200, columns))
+    np.testing.assert_array_equal(compiled.run(x=x), np.nan_to_num((np.rint(x) + zero).clip(0, 255)))

@@ -1,4 +1,6 @@
-"""Products of bytes at the limits of 16-bit sums, where vpmaddubsw would saturate or a sum of two steps would wrap."""
+"""Products of bytes at the limits of 16-bit sums, where vpmaddubsw would saturate or a sum of steps would wrap."""
+
+import itertools
 
 import numpy as np
 import pytest
@@ -20,13 +22,16 @@ def test_one_hot_spot_among_small_values(tmp_path, target):
     """Each position of a row, a column and a step gets its turn, with sums just inside and just outside 16 bits."""
     compiled, rng = fed_product(tmp_path, target), np.random.default_rng(0)
     spots = [[64, 64], [64, 65], [127, 127], [127, -128], [-64, -64], [-64, -65], [-128, -128]]
-    spots += [[32, 32, 0, 0, 32, last] for last in (32, 33)] + [[-32, -32, 0, 0, -32, last] for last in (-32, -33)]
+    for steps, sign, excess in itertools.product((2, 4, 8), (1, -1), (0, 1)):
+        share = sign * 64 // steps
+        spots.append([share, share, 0, 0] * (steps - 1) + [share, share + sign * excess])
     spots += [[127, 0, 0, 0, 127, -128], [-128] * 8]
     for _ in range(200):
-        rows, depth, columns = rng.integers((1, 8, 1), (40, 260, 70))
-        x, w = rng.integers(0, 3, (rows, depth), np.uint8), rng.integers(-2, 3, (depth, columns), np.int8)
+        rows, depth, columns = rng.integers((1, 32, 1), (40, 260, 70))
+        x, w = rng.integers(0, 2, (rows, depth), np.uint8), rng.integers(-1, 2, (depth, columns), np.int8)
         spot = spots[rng.integers(len(spots))]
-        start = rng.integers((depth - len(spot)) // 2 + 1) * 2
+        grain = rng.choice([2, 32])  # On the coarser one, a spot lies within one group of steps.
+        start = rng.integers((depth - len(spot)) // grain + 1) * grain
         x[rng.integers(rows), start : start + len(spot)] = np.where(np.sign(spot) == np.sign(spot[0]), 255, 0)
         w[start : start + len(spot), rng.integers(columns)] = spot
         np.testing.assert_array_equal(compiled.run(x=x, w=w), x.astype(np.int32) @ w)
@@ -34,7 +39,7 @@ def test_one_hot_spot_among_small_values(tmp_path, target):
 
 def test_every_share_of_unsafe_steps_on_any_number_of_threads(tmp_path, target):
     compiled, rng = fed_product(tmp_path, target), np.random.default_rng(1)
-    for spread in (5, 15, 20, 25, 30, 35, 40, 50, 500):
+    for spread in (3, 7, 12, 20, 25, 30, 35, 50, 500):
         rows, depth, columns = rng.integers((6, 1400, 1), (300, 1800, 100))
         x = rng.choice(np.uint8([0, 255, 255, 255]), (rows, depth))
         w = rng.normal(0, spread, (depth, columns)).clip(-128, 127).astype(np.int8)

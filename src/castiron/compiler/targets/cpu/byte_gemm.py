@@ -19,7 +19,7 @@ from castiron.compiler.kernel_ir.builder import Variable
 from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, ceildiv, minimum
 from castiron.compiler.targets.cpu import prefetch
-from castiron.compiler.targets.cpu.byte_tiles import Plans, Widened, tile_rows
+from castiron.compiler.targets.cpu.byte_tiles import Plans, Widened, tile_heights
 from castiron.compiler.targets.cpu.gemm import ROW_BLOCK, GemmKernel
 from castiron.compiler.targets.cpu.micro_kernels import Tile
 from castiron.compiler.targets.cpu.partition import Partition
@@ -30,9 +30,10 @@ from castiron.format.dtypes import DType
 from castiron.format.levels import Level
 
 _USUAL_PANELS, _MOST_PANELS = 4, 6  # in a tile of columns
+_SUMS_ROW: Final = (_MOST_PANELS + 1) * PANEL  # the same for all products, which can then share their routines
 _FEWEST_WIDENED_ROWS: Final = 12  # that repay the widening of the weights
 _BAND: Final = 24  # rows, whose sums stay in the first cache until their epilogue
-_COLUMN_BLOCK: Final = 256  # where the sums must be kept from one block of the depth to the next
+_TILES_PER_TASK: Final = 4  # where the sums must be kept from one block of the depth to the next
 _MOST_FETCHED: Final = 64 * PANEL  # words at once, which a core can wait for without stopping
 
 
@@ -43,8 +44,8 @@ def suits(level: Level) -> bool:
 class ByteGemmKernel(GemmKernel):
     def __init__(self, b: Task, unit: Unit, weights: Blob | None) -> None:
         super().__init__(b, unit, weights)
-        self.tile = self.register_tile = Tile(tile_rows(b.level), self._tile_panels())
-        self.tiles_per_task = _COLUMN_BLOCK // self.tile.columns
+        self.tile = self.register_tile = Tile(tile_heights(b.level)[0], self._tile_panels())
+        self.tiles_per_task = _TILES_PER_TASK
         self.plans = Plans(b, self.tile.panels, self.block_steps)
         self.widened = Widened(b, _BAND, self.tile.panels, self.block_steps)
 
@@ -59,7 +60,7 @@ class ByteGemmKernel(GemmKernel):
         most_tiles = None if self.depth.blocks == 1 else self.tiles_per_task
         self.part = part = Partition.by_columns(b, self.product, tile, self.rows, ROW_BLOCK, most_tiles)
         row_offsets, count = self._row_offsets(part.rows), part.rows.count
-        all_sums = b.scratch(self.micro.accumulator, self.tiles_per_task * ROW_BLOCK * tile.columns)
+        all_sums = b.scratch(self.micro.accumulator, self.tiles_per_task * ROW_BLOCK * _SUMS_ROW)
         bands = b.named(ceildiv(count, _BAND))
         with b.loop(self.depth.blocks) as number:
             block, is_last = self.depth.block(number), symbolic.equal(number, self.depth.blocks - 1)
@@ -74,7 +75,7 @@ class ByteGemmKernel(GemmKernel):
                 with b.loop(bands) as band:
                     row, height = band * _BAND, b.named(minimum(count - band * _BAND, _BAND), _BAND + 1)
                     place = 0 if self.depth.blocks == 1 else (column_tile - part.first_tile) * ROW_BLOCK + row
-                    sums = Sums(b.offset(all_sums, place * tile.columns), tile.columns, accumulate=number)
+                    sums = Sums(b.offset(all_sums, place * _SUMS_ROW), _SUMS_ROW, accumulate=number)
                     own = replace(left, rows=b.offset(row_offsets, row))
                     with b.when(widens.get()):
                         self.widened.set_rows(own, height)
@@ -87,7 +88,7 @@ class ByteGemmKernel(GemmKernel):
                         with b.otherwise():
                             self.plans.multiply(panel, own, height, weights, results)
                     with b.when(is_last):
-                        self.epilogue(part.rows.first + row, height, column_tile, sums.start)
+                        self.epilogue(part.rows.first + row, height, column_tile, sums.start, _SUMS_ROW)
         return part.tasks
 
     def _prepare(self, left: Left, right: Right, width: Expr, steps: Expr, widens: Variable) -> None:
@@ -96,7 +97,7 @@ class ByteGemmKernel(GemmKernel):
         with b.when(~widens.get()):
             widens.set(b.condition(symbolic.at_least(rows, _FEWEST_WIDENED_ROWS)))
             with b.loop(width) as panel:
-                self.plans.make(panel, left, rows, right.from_panel(b, panel).panels)
-                widens.set(widens.get() & b.condition(self.plans.gave_up(panel)))
+                is_slow = self.plans.make(panel, left, rows, right.from_panel(b, panel).panels)
+                widens.set(widens.get() & b.condition(is_slow))
         with b.when(widens.get()), b.loop(width) as panel:
             self.widened.set_panel(panel, right.from_panel(b, panel).panels, steps)

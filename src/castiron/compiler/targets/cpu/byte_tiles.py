@@ -2,17 +2,17 @@
 
 That instruction adds two products in 16 bits, and saturates. Real operands seldom come near the limit, and a bound
 shows where they cannot: the largest left value at each depth index, times a column's positive weights, and times its
-negative ones. So each panel gets a plan for a task's rows. It takes the safe steps by vpmaddubsw, and the others by
-halves. Where the bound holds for two or four steps together, they are added in 16 bits too.
+negative ones. So each panel gets a plan for a task's rows. The plan adds as many steps in 16 bits as the bound allows,
+and takes a step by halves where the bound fails even for one.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cache, partial, reduce
-from typing import Final, TypeAlias
+from functools import cache, reduce
+from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernel_ir.arithmetic import INDEX
-from castiron.compiler.kernel_ir.builder import Builder, Variable
+from castiron.compiler.kernel_ir.builder import Builder
 from castiron.compiler.kernel_ir.ir import Function, Value
 from castiron.compiler.symbolic import INT64_MAX, Expr, Size, expr
 from castiron.compiler.targets.cpu.micro_kernels import byte_pair_products, choose_micro_kernel, pair_products
@@ -24,21 +24,24 @@ from castiron.format.levels import Level
 
 _U8, _I16, _I32 = DType.uint8, DType.int16, DType.int32
 _STEP: Final = 4  # bytes
-# A plan is its number of runs, how many steps it adds in 16 bits (0 if too few are safe), and then the runs. A run is
-# its offsets in a left row and in the panel, its safe groups of steps, and the steps after those that go by halves.
-_HEADER, _RUN = 2, 4
+_LIMIT: Final = 2**15 - 1
+_HEADROOM: Final = _LIMIT * 6 // 10  # of a bound, below which twice as many steps are likely to be safe too
 _FEWEST_ROWS: Final = 6  # finding the bounds costs as much as it saves on four rows
-# If more than one group of steps in so many is unsafe, it is faster to add fewer steps in 16 bits.
-_RAREST_UNSAFE: Final = {4: 8, 2: 8, 1: 3}
 
-_Sums: TypeAlias = list[list[Variable]]  # each row's registers
+# A plan is its number of runs, whether widening would be faster, and then the runs. A run is its offsets in a left row
+# and in the panel, its number of steps, and how many of them are added together in 16 bits, or 0 if they go by halves.
+_HEADER, _RUN = 2, 4
+# Instructions for a step of one tile, by how many steps are added together, beyond what widened operands take.
+_STEP_COSTS: Final = {8: -22, 4: -20, 2: -15, 1: -8, 0: 20}
+_RUN_COST: Final = 40
+_HOPELESS_COST: Final = 300  # at which the planning stops
 
 
 class Plans:
     """A task's scratch memory for so many panels, of a block of at most so many steps."""
 
     def __init__(self, b: Task, panels: int, steps: int) -> None:
-        self.b, self._stride = b, _HEADER + _RUN * (steps + 1)
+        self.b, self._stride = b, _HEADER + _RUN * steps
         self._peaks = b.scratch(_U8, steps * _STEP)
         self._plans = b.scratch(INDEX, panels * self._stride)
 
@@ -48,18 +51,16 @@ class Plans:
             sizes = rows, left.length, left.segments, left.segment_stride
             self.b.call(_peaks(self.b.level), left.base, left.rows, self._peaks, *sizes)
 
-    def make(self, number: Expr, left: Left, rows: Expr, panel: Value) -> None:
+    def make(self, number: Expr, left: Left, rows: Expr, panel: Value) -> Expr:
+        """Gives whether widened operands would be faster."""
         sizes = rows, expr(left.length) // _STEP, left.segments, left.segment_stride
         self.b.call(_planner(self.b.level), self._peaks, panel, self._plan(number), *sizes)
+        return symbolic.unequal(_size_at(self.b, self._plan(number), 1), 0)
 
     def multiply(self, number: Expr, left: Left, rows: Expr, panel: Value, sums: Sums) -> None:
         """sums (+)= left @ panel, for any number of the rows that were measured."""
         pointers = left.base, left.rows, panel, self._plan(number), sums.start
-        self.b.call(_planned_product(self.b.level), *pointers, rows, sums.stride, sums.accumulate)
-
-    def gave_up(self, number: Expr) -> Expr:
-        """Whether it takes every step by halves."""
-        return symbolic.equal(_size_at(self.b, self._plan(number), 1), 0)
+        self.b.call(_planned_product(self.b.level, int(expr(sums.stride))), *pointers, rows, sums.accumulate)
 
     def _plan(self, number: Expr) -> Value:
         return self.b.offset(self._plans, number * self._stride)
@@ -87,21 +88,21 @@ class Widened:
         b, length = self.b, expr(left.length) // _STEP
         with b.loops((rows, left.segments)) as (row, segment):
             start = _size_at(b, left.rows, row) + segment * left.segment_stride
-            for step, lanes in _pieces(b, length, (b.level.lanes, 2, 1)):
+            for step, lanes in _pieces(b, length, (b.level.lanes, 4, 2, 1)):
                 words = b.bitcast(b.load_vector(left.base, start + step * _STEP, lanes * _STEP), DType.uint16)
                 for half, values in enumerate((words & 0xFF, words >> 8)):
                     place = row * self._row_words + (half * left.segments + segment) * length + step
                     b.store_vector(self._rows, place, b.bitcast(values, _I32))
 
     def multiply(self, number: Expr, rows: Expr, steps: Expr, sums: Sums) -> None:
-        b, routine = self.b, _widened_product(self.b.level, self._row_words)
+        b, routine = self.b, _widened_product(self.b.level, self._row_words, int(expr(sums.stride)))
         panel = b.offset(self._panels, number * self._panel_words)
-        b.call(routine, self._rows, panel, sums.start, rows, steps, sums.stride, sums.accumulate)
+        b.call(routine, self._rows, panel, sums.start, rows, steps, sums.accumulate)
 
 
-def tile_rows(level: Level) -> int:
-    """Their sums take eight registers."""
-    return 8 * level.lanes // PANEL
+def tile_heights(level: Level) -> tuple[int, ...]:
+    """The first one's sums take twelve registers, or its rows all the general ones. The others are for what is left."""
+    return {4: (3, 1), 8: (6, 2, 1), 16: (8, 2, 1)}[level.lanes]
 
 
 def _parameters(b: Builder, pointers: Sequence[DType], sizes: int) -> tuple[list[Value], list[Expr]]:
@@ -148,151 +149,138 @@ def _peaks(level: Level) -> Function:
     return b.finish("byte_peaks")
 
 
-def _group_size(together: int) -> int:
-    """So many steps are checked at once, and make one round of a loop."""
-    return max(together, 2)
-
-
-def _group(first: Expr, together: int) -> list[Expr]:
-    return [first + step for step in range(_group_size(together))]
-
-
-def _may_saturate(b: Builder, level: Level, peaks: Value, panel: Value, first: Expr, together: int) -> Value:
-    """Whether a sum of 16 bits may reach a limit in this group of steps. The bounds saturate too, and so never wrap."""
-
-    def add(x: Value, y: Value) -> Value:
-        return b.pure("intrinsic", _I16, x.lanes, [x, y], f"llvm.sadd.sat.v{x.lanes}i16")
-
-    extremes = []
-    for side in (b.maximum, b.minimum):
-        bounds = (
-            [
-                byte_pair_products(b, level, _word(b, level, peaks, step), side(b.bitcast(weights, DType.int8), 0))
-                for weights in _registers(b, level, panel, step)
-            ]
-            for step in _group(first, together)
-        )
-        extremes.append(reduce(side, (reduce(add if together > 1 else side, each) for each in zip(*bounds, strict=True))))
-    highest, lowest = extremes
-    return b.any(b.maximum(highest, lowest ^ -1).eq(2**15 - 1))
+def _bound(b: Builder, level: Level, peaks: Value, panel: Value, first: Expr, count: Expr) -> Value:
+    """On the size of any 16-bit sum of these steps, in each lane. It saturates too, and so never wraps."""
+    sides, zero = (b.maximum, b.minimum), b.constant(0, _I16)
+    bounds = [[b.variable(zero, 2 * level.lanes) for _ in range(PANEL // level.lanes)] for _ in sides]
+    with b.loop(first + count, first) as step:
+        peak, weights = _word(b, level, peaks, step), _registers(b, level, panel, step)
+        for side, totals in zip(sides, bounds, strict=True):
+            for total, own in zip(totals, weights, strict=True):
+                terms = [total.get(), byte_pair_products(b, level, peak, side(b.bitcast(own, DType.int8), 0))]
+                total.set(b.pure("intrinsic", _I16, 2 * level.lanes, terms, f"llvm.sadd.sat.v{2 * level.lanes}i16"))
+    highest, lowest = (reduce(side, (each.get() for each in own)) for side, own in zip(sides, bounds, strict=True))
+    return b.maximum(highest, lowest ^ -1)
 
 
 @cache
 def _planner(level: Level) -> Function:
-    b = Builder()
+    """It tries a number of steps, halves that where they are not safe, and doubles it where there is room."""
+    b, most = Builder(), max(_STEP_COSTS)
     (peaks, panel, plan), (rows, steps, segments, segment_stride) = _parameters(b, (_U8, _I32, INDEX), 4)
-    runs, unsafe, start = (b.variable(b.constant(0, INDEX)) for _ in range(3))
-    is_made = b.variable(b.constant(False, DType.bool))
+    runs, cost, done, tried, latest = (b.variable(b.constant(0, INDEX)) for _ in range(5))
 
-    def add_run(segment: Expr, groups: Size, by_halves: Size) -> None:
-        first, place = b.index(start.get(), below=INT64_MAX), _HEADER + b.index(runs.get(), below=INT64_MAX) * _RUN
-        offsets = segment * segment_stride + first * _STEP, (segment * steps + first) * PANEL
-        for position, value in enumerate((*offsets, groups, by_halves)):
-            b.store_vector(plan, place + position, b.integer(value))
-        runs.set(runs.get() + 1)
+    def append(segment: Expr, count: Value, together: Value) -> None:
+        first = b.index(done.get(), below=INT64_MAX)
+        with b.when(done.get().eq(0) | together.ne(latest.get())):
+            place = _HEADER + b.index(runs.get(), below=INT64_MAX) * _RUN
+            offsets = segment * segment_stride + first * _STEP, (segment * steps + first) * PANEL
+            for position, value in enumerate((*offsets, symbolic.ZERO, b.index(together))):
+                b.store_vector(plan, place + position, b.integer(value))
+            runs.set(runs.get() + 1)
+            cost.set(cost.get() + b.select(done.get().eq(0), b.constant(0, INDEX), _RUN_COST))
+        place = _HEADER + b.index(runs.get() - 1, below=INT64_MAX) * _RUN + 2
+        b.store_vector(plan, place, b.load_vector(plan, place, 1) + count)
+        each = reduce(lambda rest, n: b.select(together.eq(n), _STEP_COSTS[n], rest), _STEP_COSTS, count)
+        cost.set(cost.get() + count * each)
+        done.set(done.get() + count)
+        latest.set(together)
 
-    for together, rarest in _RAREST_UNSAFE.items():
-        size = _group_size(together)
-        groups, is_worth = steps // size, symbolic.at_least(rows, _FEWEST_ROWS) * symbolic.at_least(steps, size)
-        with b.when(b.condition(is_worth) & ~is_made.get()):
-            most = b.integer(groups * segments // rarest)
-            runs.set(0)
-            unsafe.set(0)
-            with b.loop(segments) as segment:
-                start.set(0)
-                with (
-                    b.loop(groups) as group,
-                    b.when(unsafe.get() <= most),
-                    b.when(_may_saturate(b, level, peaks, panel, segment * steps + group * size, together)),
-                ):
-                    add_run(segment, group - b.index(start.get(), below=INT64_MAX) // size, size)
-                    start.set(b.integer((group + 1) * size))
-                    unsafe.set(unsafe.get() + 1)
-                add_run(segment, groups - b.index(start.get(), below=INT64_MAX) // size, steps % size)
-            b.store_vector(plan, 1, b.integer(together))
-            is_made.set(unsafe.get() <= most)
-    with b.when(~is_made.get()):
-        runs.set(0)
-        start.set(0)
-        b.store_vector(plan, 1, b.integer(0))
-        with b.loop(segments) as segment:
-            add_run(segment, 0, steps)
+    def goes_on() -> Value:
+        return (done.get() < b.integer(steps)) & (cost.get() < _HOPELESS_COST) & (b.integer(rows) >= _FEWEST_ROWS)
+
+    tried.set(most)
+    with b.loop(segments) as segment:
+        done.set(0)
+        with b.repeat_while(goes_on):
+            left, count = b.integer(steps) - done.get(), tried.get()
+            for _ in range(most.bit_length() - 1):
+                count = b.select(count > left, count >> 1, count)
+            first = segment * steps + b.index(done.get(), below=INT64_MAX)
+            bound = _bound(b, level, peaks, panel, first, b.index(count, below=INT64_MAX))
+            is_safe = ~b.any(bound.eq(_LIMIT))
+            with b.when(is_safe | count.eq(1)):
+                append(segment, count, b.select(is_safe, count, 0))
+                tried.set(b.select(b.any(bound > _HEADROOM), tried.get(), b.minimum(tried.get() * 2, most)))
+            with b.otherwise():
+                tried.set(count >> 1)
+        with b.when(done.get() < b.integer(steps)):
+            append(segment, b.integer(steps) - done.get(), b.constant(0, INDEX))
     b.store_vector(plan, 0, runs.get())
+    b.store_vector(plan, 1, b.convert(cost.get() > 0, INDEX))
     return b.finish("byte_plan")
 
 
-def _each_tile(
-    b: Builder, level: Level, heights: Sequence[int], rows: Expr, result: Sums
-) -> Iterator[tuple[Expr, _Sums]]:
-    """Loops that cover the rows with tiles of these heights. Once the caller has added to a tile, it is stored."""
-    columns = range(0, PANEL, level.lanes)
-    for first, height in _pieces(b, rows, heights):
-        sums = [[b.variable(b.constant(0, _I32), level.lanes) for _ in columns] for _ in range(height)]
-        yield first, sums
-        places = [
-            (total, (first + row) * result.stride + column)
-            for row, totals in enumerate(sums)
-            for total, column in zip(totals, columns, strict=True)
-        ]
-        with b.when(symbolic.unequal(result.accumulate, 0)):
-            for total, place in places:
-                total.set(total.get() + b.load_vector(result.start, place, level.lanes))
-        for total, place in places:
-            b.store_vector(result.start, place, total.get())
+def _places(level: Level, height: int, stride: int) -> list[range]:
+    """Of the registers of each row's sums."""
+    return [range(row * stride, row * stride + PANEL, level.lanes) for row in range(height)]
 
 
-def _add_step(
-    b: Builder, level: Level, dtype: DType, sums: _Sums, lefts: Sequence[Value], right: Value, step: Expr
+def _add_safe_steps(
+    b: Builder, level: Level, sums: Value, stride: int, lefts: Sequence[Value], right: Value, steps: Sequence[Expr]
 ) -> None:
-    """By the level's micro-kernel for left operands of this type."""
-    micro = choose_micro_kernel(level, dtype)
-    weights = _registers(b, level, right, step)
-    for left, totals in zip(lefts, sums, strict=True):
+    """The registers hold the sums of 16 bits, so those of 32 bits are in memory."""
+    shorts: dict[int, Value] = {}
+    for step in steps:
+        weights = _registers(b, level, right, step)
+        for left, places in zip(lefts, _places(level, len(lefts), stride), strict=True):
+            word = _word(b, level, left, step)
+            for place, own in zip(places, weights, strict=True):
+                products = byte_pair_products(b, level, word, own)
+                total = shorts[place] + products if place in shorts else products
+                shorts[place] = b.pure("settle", _I16, total.lanes, [total])
+    for place, short in shorts.items():
+        products = pair_products(b, level, short, b.splat(b.constant(1, _I16), short.lanes))
+        b.store_vector(sums, place, b.load_vector(sums, place, level.lanes) + products)
+
+
+def _add_by_halves(
+    b: Builder, level: Level, sums: Value, stride: int, lefts: Sequence[Value], right: Value, step: Expr
+) -> None:
+    micro, weights = choose_micro_kernel(level, _U8), _registers(b, level, right, step)
+    for left, places in zip(lefts, _places(level, len(lefts), stride), strict=True):
         word = _word(b, level, left, step)
-        for total, own in zip(totals, weights, strict=True):
-            total.set(micro.step(b, level, total.get(), word, own))
-
-
-def _add_safe_steps(b: Builder, level: Level, sums: _Sums, lefts: Sequence[Value], right: Value, *steps: Expr) -> None:
-    ones = b.splat(b.constant(1, _I16), 2 * level.lanes)
-    for row, (left, totals) in enumerate(zip(lefts, sums, strict=True)):
-        if row == 0 or len(steps) > 2:  # Those of more steps do not fit the registers, so each row reads them anew.
-            weights = [_registers(b, level, right, step) for step in steps]
-        words = [_word(b, level, left, step) for step in steps]
-        for total, *own in zip(totals, *weights, strict=True):
-            short = reduce(Value.__add__, map(partial(byte_pair_products, b, level), words, own))
-            total.set(b.pure("settle", _I32, level.lanes, [total.get() + pair_products(b, level, short, ones)]))
+        for place, own in zip(places, weights, strict=True):
+            b.store_vector(sums, place, micro.step(b, level, b.load_vector(sums, place, level.lanes), word, own))
 
 
 @cache
-def _planned_product(level: Level) -> Function:
+def _planned_product(level: Level, stride: int) -> Function:
     b = Builder()
-    (base, offsets, panel, plan, result), (rows, *sizes) = _parameters(b, (_U8, INDEX, _I32, INDEX, _I32), 3)
-    runs, together = _size_at(b, plan, 0), _size_at(b, plan, 1)
-    for first, sums in _each_tile(b, level, (tile_rows(level), 1), rows, Sums(result, *sizes)):
-        starts = [_size_at(b, offsets, first + row) for row in range(len(sums))]
-        with b.loop(runs) as run:
-            in_row, in_panel, groups, others = (_size_at(b, plan, _HEADER + run * _RUN + i) for i in range(_RUN))
-            lefts, right = [b.offset(base, start + in_row) for start in starts], b.offset(panel, in_panel)
-            for count in _RAREST_UNSAFE:
-                with b.when(symbolic.equal(together, count)), b.loop(groups) as group:
-                    steps = _group(group * _group_size(count), count)
-                    for start in range(0, len(steps), count):
-                        _add_safe_steps(b, level, sums, lefts, right, *steps[start : start + count])
-            done = groups * symbolic.maximum(together, 2)
-            with b.loop(done + others, done) as step:
-                _add_step(b, level, _U8, sums, lefts, right, step)
+    (base, offsets, panel, plan, result), (rows, accumulate) = _parameters(b, (_U8, INDEX, _I32, INDEX, _I32), 2)
+    with b.when(symbolic.equal(accumulate, 0)), b.loop(rows) as row:
+        b.store_vector(result, row * stride, b.splat(b.constant(0, _I32), PANEL))
+    for first, height in _pieces(b, rows, tile_heights(level)):
+        sums = b.offset(result, first * stride)
+        with b.loop(_size_at(b, plan, 0)) as run:
+            in_row, in_panel, steps, together = (_size_at(b, plan, _HEADER + run * _RUN + i) for i in range(_RUN))
+            lefts = [b.offset(base, _size_at(b, offsets, first + row) + in_row) for row in range(height)]
+            right = b.offset(panel, in_panel)
+            for count in filter(None, _STEP_COSTS):
+                with b.when(symbolic.equal(together, count)), b.loop(steps // count) as group:
+                    _add_safe_steps(b, level, sums, stride, lefts, right, [group * count + i for i in range(count)])
+            with b.when(symbolic.equal(together, 0)), b.loop(steps) as step:
+                _add_by_halves(b, level, sums, stride, lefts, right, step)
     return b.finish("byte_tiles")
 
 
 @cache
-def _widened_product(level: Level, row_words: int) -> Function:
-    b = Builder()
-    (base, panel, result), (rows, pairs, *sizes) = _parameters(b, (_I32, _I32, _I32), 4)
-    heights = tile_rows(level) * 3 // 2, 1  # without the halves' temporaries, more sums fit
-    for first, sums in _each_tile(b, level, heights, rows, Sums(result, *sizes)):
-        lefts = [b.offset(base, (first + row) * row_words) for row in range(len(sums))]
+def _widened_product(level: Level, row_words: int, stride: int) -> Function:
+    b, micro = Builder(), choose_micro_kernel(level, _I16)
+    (base, panel, result), (rows, pairs, accumulate) = _parameters(b, (_I32, _I32, _I32), 3)
+    for first, height in _pieces(b, rows, tile_heights(level)):
+        places, start = _places(level, height, stride), b.offset(result, first * stride)
+        sums = {place: b.variable(b.constant(0, _I32), level.lanes) for row in places for place in row}
         with b.loop(pairs) as pair:
-            for half in (0, 1):
-                _add_step(b, level, _I16, sums, lefts, panel, 2 * pair + half)
+            for step in (2 * pair, 2 * pair + 1):
+                weights = _registers(b, level, panel, step)
+                for row, own_places in enumerate(places):
+                    word = _word(b, level, b.offset(base, (first + row) * row_words), step)
+                    for place, own in zip(own_places, weights, strict=True):
+                        sums[place].set(micro.step(b, level, sums[place].get(), word, own))
+        with b.when(symbolic.unequal(accumulate, 0)):
+            for place, total in sums.items():
+                total.set(total.get() + b.load_vector(start, place, level.lanes))
+        for place, total in sums.items():
+            b.store_vector(start, place, total.get())
     return b.finish("widened_byte_tiles")

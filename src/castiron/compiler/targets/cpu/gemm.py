@@ -79,13 +79,14 @@ class Gemm:
             first = (*self.row(row), column_tile * self.tile.columns)
             prefetch.fetch_row(self.b, self.product.shape, epilogue, first, self.tile.columns)
 
-    def epilogue(self, first_row: Expr, height: Expr, column_tile: Expr, sums: Value) -> None:
+    def epilogue(self, first_row: Expr, height: Expr, column_tile: Expr, sums: Value, stride: int = 0) -> None:
+        """The rows of `sums` follow one another, unless they have a stride."""
         b, first = self.b, column_tile * self.tile.columns
         ways = epilogue_ways(b, self.unit, self.tile)
         with b.loop(first_row + height, first_row, below=self.rows) as row:
 
             def finish(column: Expr) -> None:
-                value = b.load(sums, (row - first_row) * self.tile.columns + column - first)
+                value = b.load(sums, (row - first_row) * (stride or self.tile.columns) + column - first)
                 self.unit.store(b, (*self.row(row), column), value)
 
             b.for_each_interleaved(ways, self.product.columns, finish, first, self.tile.columns)
