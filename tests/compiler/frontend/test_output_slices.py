@@ -7,7 +7,9 @@ import pytest
 import castiron
 from castiron.cli.profile import _work_of_one_call
 from tests.cli.commandline import invoke
-from tests.compiler.ops.input_forms import normal, seeds
+from tests.compiler.graph.random_networks import random_network
+from tests.compiler.graph.running import check_case
+from tests.compiler.ops.input_forms import normal, pick, seeds
 from tests.compiler.ops.one_node import one_node
 from tests.models import llama
 from tests.sources import compiled, parse
@@ -49,6 +51,20 @@ def test_a_subscript_means_what_it_does_in_numpy(seed, tmp_path):
                 model.run({"x": x})
         else:
             np.testing.assert_allclose(model.run({"x": x})["y"], expected, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 60))
+def test_slices_of_a_random_network(seed, tmp_path):
+    case, rng = random_network(seed), np.random.default_rng(seed)
+    choices = [np.s_[:], np.s_[:], np.s_[-1:], np.s_[-3:], np.s_[1:3], np.s_[::2], np.s_[:-3:-1], np.s_[5::-3]]
+    slices = {
+        output.name: tuple(pick(rng, *choices) for _ in value.shape)
+        for output, value in zip(case.model.graph.output, case.runs[0][1], strict=True)
+    }
+    runs = [
+        (feeds, [y[each] for y, each in zip(outputs, slices.values(), strict=True)]) for feeds, outputs in case.runs
+    ]
+    check_case(case._replace(runs=runs), tmp_path, slices=slices)
 
 
 @pytest.mark.parametrize("subscript", [np.s_[:, -1:], np.s_[:, -4:], np.s_[0, ::3], np.s_[..., 2:20]], ids=str)
