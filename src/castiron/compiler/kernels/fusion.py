@@ -34,7 +34,7 @@ class Tensor:
     evaluated: Array | None = None  # what that gave, if it is small
     contents: tuple[Placed, ...] = ()  # if it only joins or pads others: each, and where it starts in this one
     fill: float | Tensor | None = None  # what surrounds its one part, if that is padded
-    location: Placed | None = None  # if it has no memory of its own: the tensor that it lies in, and where
+    location: Location | None = None  # if it has no memory of its own
 
     def __init__(self, dtype: DType, shape: Iterable[Size], order: Iterable[int] | None = None) -> None:
         self.dtype = dtype
@@ -53,9 +53,7 @@ class Tensor:
 
     def located(self, index: Index) -> tuple[Tensor, Index]:
         """Where a stored element is in memory."""
-        if self.location is None:
-            return self, index
-        return self.location.tensor, tuple(i + start for i, start in zip(index, self.location.origin, strict=True))
+        return (self, index) if self.location is None else (self.location.tensor, self.location.index(index))
 
     def known_at(self, index: Index) -> float | None:
         """The element, if it can go into the code as a number."""
@@ -97,6 +95,18 @@ class Tensor:
 class Placed:
     tensor: Tensor
     origin: Index
+
+
+@dataclass(frozen=True)
+class Location:
+    """The tensor in whose memory another one lies, and the way from the other's index to its own."""
+
+    tensor: Tensor
+    index: Callable[[Index], Index]
+
+    @staticmethod
+    def at(tensor: Tensor, origin: Index) -> Location:
+        return Location(tensor, lambda index: tuple(i + start for i, start in zip(index, origin, strict=True)))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from castiron.compiler import symbolic
-from castiron.compiler.kernels.fusion import Placed
+from castiron.compiler.kernels.fusion import Location, Placed
 from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.layout import long_axes
 from castiron.compiler.kernels.procedure import Output
@@ -176,4 +176,6 @@ def _allocate(frame: _Frame) -> None:
         buffer.name, buffer.memory_type = f"{whole.name}.buffer", whole.memory_type
     for tensor, origin in frame.origins.items():
         if tensor is not buffer:
-            tensor.location = Placed(buffer, tuple(i - start for i, start in zip(origin, bounds.origin, strict=True)))
+            tensor.location = Location.at(
+                buffer, tuple(i - start for i, start in zip(origin, bounds.origin, strict=True))
+            )

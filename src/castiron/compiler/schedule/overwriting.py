@@ -2,11 +2,10 @@
 
 from collections.abc import Collection
 
-from castiron.compiler import symbolic
 from castiron.compiler.kernel_ir.ir import Value
-from castiron.compiler.kernels.fusion import Placed
-from castiron.compiler.kernels.indexing import any_index
-from castiron.compiler.kernels.layout import long_axes
+from castiron.compiler.kernels.fusion import Location
+from castiron.compiler.kernels.indexing import Index, any_index
+from castiron.compiler.kernels.layout import full_index, long_axes, long_shape
 from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.schedule.copies import movable
@@ -24,8 +23,17 @@ def overwrite_sources(schedule: Schedule) -> None:
                 continue
             for source in unit.sources:
                 if source in free and last_readers[source] is stage and _may_overwrite(unit, source, run.stored):
-                    unit.result.location = source.location or Placed(source, (symbolic.ZERO,) * source.rank)
+                    unit.result.location = _over(source, unit.result)
                     break
+
+
+def _over(source: Tensor, result: Tensor) -> Location:
+    """The two have the same long axes, in the same order."""
+
+    def index(at: Index) -> Index:
+        return source.located(full_index(source, [at[axis] for axis in long_axes(result)]))[1]
+
+    return Location(source.location.tensor if source.location else source, index)
 
 
 def _may_overwrite(unit: Unit, source: Tensor, stored: Collection[Tensor]) -> bool:
@@ -33,11 +41,12 @@ def _may_overwrite(unit: Unit, source: Tensor, stored: Collection[Tensor]) -> bo
     result, producer = unit.result, unit.producer
 
     def layout(tensor: Tensor) -> object:
-        return tensor.dtype, tensor.memory_type, tensor.shape, long_axes(tensor)
+        return tensor.dtype, tensor.memory_type, long_shape(tensor)
 
     if not isinstance(result, Pointwise) or layout(result) != layout(source):
         return False
-    memory, index = source.located(result.index)
+    location = _over(source, result)
+    memory, index = location.tensor, location.index(result.index)
     trace = Trace(lambda tensor: tensor not in stored)
     if producer is not result:
         producer.traced(trace, any_index(producer.shape))

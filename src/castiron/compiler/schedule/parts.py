@@ -11,7 +11,7 @@ from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernels import views
-from castiron.compiler.kernels.fusion import KernelBuilder, Placed, Read, ancestry
+from castiron.compiler.kernels.fusion import KernelBuilder, Location, Placed, Read, ancestry
 from castiron.compiler.kernels.indexing import Index, Shape, any_index, unflatten
 from castiron.compiler.kernels.procedure import Output, Phase, Procedure
 from castiron.compiler.kernels.tensor import External, Pointwise, Tensor
@@ -89,7 +89,7 @@ def _joined(tensor: Tensor, order: tuple[int, ...]) -> Output:
     for number, part in enumerate(tensor.contents):
         piece = views.copy(part.tensor, order)
         piece.name, piece.source, piece.constant_size = f"{tensor.name}.part{number}", tensor.source, None
-        piece.location = Placed(whole, part.origin)
+        piece.location = Location.at(whole, part.origin)
         parts.append(Placed(piece, part.origin))
     whole.contents, whole.fill = tuple(parts), tensor.fill
     Procedure([whole], *_border_phases(whole))

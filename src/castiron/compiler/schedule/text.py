@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from castiron.compiler.kernels.indexing import any_index
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.schedule.schedule import Schedule
 
@@ -25,8 +26,9 @@ def stages(schedule: Schedule) -> Iterator[str]:
                 for result in unit.results:
                     yield f"    {_declared(result)}{epilogue} from ({_names(unit.sources)})"
                     yield f"      stored because {schedule.stored[result]}"
-                    if (at := result.location) is not None:
-                        yield f"      at {list(at.origin)} in {_declared(at.tensor)}"
+                    memory, index = result.located(any_index(result.shape))
+                    if memory is not result:
+                        yield f"      at {list(index)} in {_declared(memory)}"
 
 
 def _declared(tensor: Tensor) -> str:

@@ -43,3 +43,22 @@ def test_products_of_other_types(tmp_path, target, name, dtype):
     for rows, depth, columns in [(0, 3, 3), (9, 0, 5), *rng.integers(1, 50, (20, 3))]:
         x, w = (rng.integers(-1000, 1000, shape).astype(dtype) for shape in ((rows, depth), (depth, columns)))
         np.testing.assert_array_equal(compiled.run(x=x, w=w), x @ w)
+
+
+@pytest.mark.parametrize(
+    ("width", "op", "function"), [("w", "Tanh", np.tanh), ("w", "Abs", np.abs), (11, "Abs", np.abs)]
+)
+def test_an_epilogue_over_many_channels_that_overwrites_its_operand(tmp_path, width, op, function):
+    """The last two blocks of a row compute some of the same results, which must be stored just once."""
+    rng = np.random.default_rng(0)
+    weights, other = normal(rng, 2, 203, 1, 3, 3)
+    graph = f"""g (float[1, 3, {width}, 203] x) => (float[1, 1, ?, 203] y) {{
+        t = Transpose<perm = [0, 3, 1, 2]>(x)  a = Conv<group = 203, pads = [1, 1, 1, 1]>(t, weights)
+        c = Conv<group = 203, pads = [1, 1, 1, 1]>(t, other)  e = {op}(c)  s = Add(e, a)
+        d = Conv<group = 203>(s, weights)  y = Transpose<perm = [0, 2, 3, 1]>(d) }}"""
+    compiled = Compiled(tmp_path, model_of(graph, weights=weights, other=other))
+    assert "\n      at [" in (tmp_path / "dump" / "stages.txt").read_text()
+    for size in (3, 8, 13) if width == "w" else (width,):
+        x = normal(rng, 1, 3, size, 203)
+        a, c = (convolved(x.transpose(0, 3, 1, 2), w, pads=(1, 1, 1, 1), group=203) for w in (weights, other))
+        assert_close(compiled.run(x=x), convolved(function(c) + a, weights, group=203).transpose(0, 2, 3, 1))

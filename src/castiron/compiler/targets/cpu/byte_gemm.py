@@ -58,7 +58,7 @@ class ByteGemmKernel(GemmKernel):
         """Gives the number of tasks."""
         b, tile = self.b, self.tile
         most_tiles = None if self.depth.blocks == 1 else self.tiles_per_task
-        self.part = part = Partition.by_columns(b, self.product, tile, self.rows, ROW_BLOCK, most_tiles)
+        part = self.begin(Partition.by_columns(b, self.product, tile, self.rows, ROW_BLOCK, most_tiles))
         row_offsets, count = self._row_offsets(part.rows), part.rows.count
         all_sums = b.scratch(self.micro.accumulator, self.tiles_per_task * ROW_BLOCK * _SUMS_ROW)
         bands = b.named(ceildiv(count, _BAND))

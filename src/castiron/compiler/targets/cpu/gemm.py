@@ -27,6 +27,7 @@ from castiron.compiler.targets.cpu.accesses import Accesses
 from castiron.compiler.targets.cpu.depth import Depth, DepthBlock, in_place
 from castiron.compiler.targets.cpu.micro_kernels import MicroKernel, Tile, choose_micro_kernel
 from castiron.compiler.targets.cpu.partition import Partition, Rows
+from castiron.compiler.targets.cpu.row_indices import RowIndices
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums, register_tiles
 from castiron.compiler.targets.panels import F32, PANEL, Packing, Right, widened_steps
@@ -56,16 +57,22 @@ class Gemm:
             min(_WIDE_TILE_BYTES // max(panel_bytes.high, 1), self.product.columns.low // PANEL)
         )
 
+    def begin(self, part: Partition) -> Partition:
+        """Takes the task's share, which has at most ROW_BLOCK rows."""
+        self.part, self._indices = part, RowIndices(self.b, self.unit, part.rows, ROW_BLOCK)
+        return part
+
     def row(self, row: Expr) -> Index:
-        return (*self.part.batch, *unflatten(row, self.product.rows))
+        return (*self.part.batch, *self._indices.of(row))
 
     def copy_left(self, copy: Value, stride: int, first: Expr, count: Expr, start: Expr, length: Expr) -> None:
         """Computes a block of a left operand that cannot be read in place."""
         b = self.b
         with b.loop(first + count, first, below=self.rows) as row:
+            index = self.row(row)
 
             def stage(k: Expr) -> None:
-                value = self.product.lhs.load(b, (*self.row(row), *unflatten(k, self.product.depth)))
+                value = self.product.lhs.load(b, (*index, *unflatten(k, self.product.depth)))
                 b.store(copy, (row - first) * stride + k - start, value)
 
             # Bytes that are left over in the last step meet zeros on the right.
@@ -84,10 +91,11 @@ class Gemm:
         b, first = self.b, column_tile * self.tile.columns
         ways = epilogue_ways(b, self.unit, self.tile)
         with b.loop(first_row + height, first_row, below=self.rows) as row:
+            index = self.row(row)
 
             def finish(column: Expr) -> None:
                 value = b.load(sums, (row - first_row) * (stride or self.tile.columns) + column - first)
-                self.unit.store(b, (*self.row(row), column), value)
+                self.unit.store(b, (*index, column), value)
 
             b.for_each_interleaved(ways, self.product.columns, finish, first, self.tile.columns)
 
@@ -121,7 +129,7 @@ class GemmKernel(Gemm):
         """Gives the number of tasks."""
         b, tile = self.b, self.tile
         most_tiles = select(self.streams, 1, self.tiles_per_task)
-        self.part = part = Partition.by_columns(b, self.product, tile, self.rows, ROW_BLOCK, most_tiles)
+        part = self.begin(Partition.by_columns(b, self.product, tile, self.rows, ROW_BLOCK, most_tiles))
         row_offsets = self._row_offsets(part.rows)
         all_sums = b.scratch(self.micro.accumulator, self.tiles_per_task * ROW_BLOCK * tile.columns)
         with b.loop(self.depth.blocks) as number:

@@ -34,7 +34,7 @@ _LONG_ROW: Final = 8  # vectors of several registers
 SUM_BLOCK: Final = 256  # terms that one lane adds up in a row, which bounds the rounding error of long sums
 
 
-class _Axes:
+class Axes:
     """A loop nest in which neighbouring axes are one loop wherever that saves the body from dividing."""
 
     def __init__(self, b: KernelBuilder, shape: Sequence[Size], body: Body) -> None:
@@ -98,14 +98,17 @@ def spread(b: Task, task: Expr, shape: Sequence[Expr], work: Size, body: Callabl
     else:
         with b.loop(ceildiv(stop, inner), first // inner, below=symbolic.product(outer_shape)) as outer:
             start, end = maximum(first - outer * inner, 0), minimum(stop - outer * inner, inner)
+            index = unflatten(outer, outer_shape)
+            for each in index:  # a division cannot leave a loop by itself if it stands in a branch
+                b.computed(b.integer(each))
             with b.loop(end, start, below=inner) as i:
-                body((*unflatten(outer, outer_shape), i))
+                body((*index, i))
     return ceildiv(count, per_task)
 
 
 def elementwise(b: Task, shape: Sequence[Size], body: Body, work: Size = 1) -> Expr:
     """Runs `body` at every index, with vectors along the last axis."""
-    axes = _Axes(b, shape, body)
+    axes = Axes(b, shape, body)
     if not axes.extents:
         body(b, axes.index(()))
         return symbolic.ONE
@@ -151,7 +154,7 @@ def _store_element(b: KernelBuilder, long_index: Index, unit: Unit) -> None:
 
 def pointwise(b: Task, unit: Unit) -> Expr:
     tensor, body = unit.producer, partial(_store_element, unit=unit)
-    axes = _Axes(b, long_shape(tensor), body)
+    axes = Axes(b, long_shape(tensor), body)
     if tensor.dtype is not DType.bool and len(axes.extents) > 1:
         # The store is strided along every loop but the last, and the transposition takes care of that one.
         along = min(reversed(range(len(axes.extents) - 1)), key=axes.strided.__getitem__)
@@ -163,7 +166,7 @@ def pointwise(b: Task, unit: Unit) -> Expr:
     return elementwise(b, (*rows, length // period, period), lambda b, i: body(b, (*i[:-2], i[-2] * period + i[-1])))
 
 
-def _transposing(b: Task, unit: Unit, axes: _Axes, along: int) -> Expr:
+def _transposing(b: Task, unit: Unit, axes: Axes, along: int) -> Expr:
     """The reads run along one loop, and the stores along the last."""
     tensor, (*outer, length) = unit.producer, axes.extents
     assert isinstance(tensor, Pointwise)
@@ -198,7 +201,7 @@ def _transposing(b: Task, unit: Unit, axes: _Axes, along: int) -> Expr:
 
 def _accumulate(b: KernelBuilder, reduction: Reduction, index: Index, lanes: int | None) -> Value:
     """With `lanes`, the terms are taken that many at a time, and the result is still a vector."""
-    axes = _Axes(b, reduction.extents, lambda b, position: reduction.term(b, index, position))
+    axes = Axes(b, reduction.extents, lambda b, position: reduction.term(b, index, position))
     *outer, length = axes.extents or [symbolic.ONE]
     identity = reduction.identity(b)
 
@@ -268,7 +271,7 @@ def row_by_row(b: Task, stage: Stage) -> Expr:
 
 
 def _store_row(b: KernelBuilder, unit: Unit, row: Index) -> None:
-    axes = _Axes(b, long_shape(unit.producer)[len(row) :], lambda b, rest: _store_element(b, (*row, *rest), unit))
+    axes = Axes(b, long_shape(unit.producer)[len(row) :], lambda b, rest: _store_element(b, (*row, *rest), unit))
     if not axes.extents:
         _store_element(b, row, unit)
         return

@@ -70,7 +70,7 @@ class ScaledGemmKernel(Gemm):
     def build(self) -> Expr:
         """Gives the number of tasks."""
         b, tile, stride = self.b, self.tile, self.weights.panel_words
-        self.part = part = Partition.by_rows(b, self.product, tile, self.rows, self.row_block, _FEWEST_ROWS)
+        part = self.begin(Partition.by_rows(b, self.product, tile, self.rows, self.row_block, _FEWEST_ROWS))
         own = b.offset(
             b.parameter(self.weights, DType.int32, is_pointer=True), part.batch_number * self.weights.shape[1]
         )

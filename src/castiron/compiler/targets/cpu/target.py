@@ -18,6 +18,7 @@ from castiron.compiler.symbolic import Expr
 from castiron.compiler.targets import weights
 from castiron.compiler.targets.cpu import (
     byte_gemm,
+    long_sums,
     loops,
     neighbours,
     scaled_gemm,
@@ -159,6 +160,9 @@ class CpuTarget(Target):
             return [self._dispatch(job, "neighbours", partial(neighbours.across_neighbours, unit=job.unit))]
         if streaming.runs_down_columns(reduction, job.stored):
             return [self._dispatch(job, "columns", lambda b: streaming.down_columns(b, job.unit, reduction))]
+        if (sums := long_sums.temporary_for(job.unit, job.stored)) is not None:
+            steps = long_sums.sum_blocks, long_sums.add_blocks
+            return [self._dispatch(job, "reduction", partial(step, unit=job.unit, sums=sums)) for step in steps]
         return [self._dispatch(job, "reduction", lambda b: loops.across_results(b, job.unit, reduction))]
 
     def pointwise(self, job: Job) -> list[Dispatch]:

@@ -6,7 +6,7 @@ from castiron.compiler.kernel_ir.arithmetic import INDEX
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.tensor import Tensor
-from castiron.compiler.symbolic import INT64_MAX, Expr, Size, expr, minimum, unequal
+from castiron.compiler.symbolic import INT64_MAX, Expr, Size, expr, minimum, product, total, unequal
 from castiron.compiler.targets import panels
 from castiron.compiler.targets.cpu import byte_vectors
 from castiron.compiler.targets.stage_builder import Job, StageBuilder
@@ -26,6 +26,27 @@ class Task(StageBuilder):
     def named(self, value: Expr, below: Size = INT64_MAX) -> Expr:
         """A value that is not negative, computed here and not taken apart again."""
         return value if value.constant is not None else self.index(self.computed(self.integer(value)), below)
+
+    def _expand_anew(self, value: Expr) -> Value:
+        """By Horner's rule, with the innermost counter last, so that all the rest can leave its loop.
+
+        An address in an image whose sizes are not fixed would otherwise take a dozen multiplications.
+        """
+        atoms = {atom: None for monomial, _ in value.terms for atom in monomial if atom.symbols & self._bound.keys()}
+        is_linear = all(len(monomial) < 2 for monomial, _ in value.terms)
+        if is_linear or not atoms or self._lanes.index in value.symbols:
+            return super()._expand_anew(value)
+        # Symbols are named in the order in which they are bound.
+        inner = max(atoms, key=lambda atom: max(int(each.name[1:]) for each in atom.symbols if each in self._bound))
+        rest = Expr(tuple(term for term in value.terms if term[0] and inner not in term[0]))
+        constant = Expr(tuple(term for term in value.terms if not term[0]))  # it can become a part of the instruction
+        slope = total(
+            product(atom.expr for place, atom in enumerate(monomial) if place != monomial.index(inner)) * factor
+            for monomial, factor in value.terms
+            if inner in monomial
+        )
+        term = self._chain("mul", [self._expand(each) for each in (inner.expr, slope) if each != 1])
+        return self._chain("add", [term, *(self._expand(each) for each in (rest, constant) if each != 0)])
 
     def for_each_interleaved(
         self, ways: int, extent: Size, body: Callable[[Expr], object], first: Size = 0, count: Size | None = None
