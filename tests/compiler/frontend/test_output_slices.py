@@ -74,6 +74,20 @@ def test_only_what_is_kept_is_computed(subscript, tmp_path):
     assert model.metadata == {}
 
 
+def test_the_last_token_is_picked_from_flattened_rows(tmp_path):
+    graph = """g (float[b, n, 8] x) => (y) {
+        rows = Flatten<axis = 2>(x)  p = Gemm(rows, w)
+        tokens = Shape<end = 2>(x)  shape = Concat<axis = 0>(tokens, width)  y = Reshape<allowzero = 1>(p, shape)
+    }"""
+    model = castiron.load(
+        compiled(tmp_path, parse(graph, w=WEIGHTS, width=np.array([40])), slices={"y": np.s_[:, -1:]})
+    )
+    for sizes in [(3, 7), (2, 1), (2, 0), (0, 4)]:
+        x = normal(np.random.default_rng(0), *sizes, 8)
+        np.testing.assert_allclose(model.run({"x": x})["y"], x[:, -1:] @ WEIGHTS, atol=1e-5, strict=True)
+        assert operations(model, {"x": x}) == 2 * 40 * x[:, -1:].size
+
+
 @pytest.mark.parametrize("subscript", [np.s_[:, -1:], np.s_[:, -5:]], ids=str)
 def test_a_slice_passes_through_a_product_of_few_bits(subscript, tmp_path):
     rng = np.random.default_rng(0)

@@ -139,6 +139,24 @@ def test_activations_that_onnx_runtime_has_only_on_gpus(activation, fusion):
     check(contrib("MoE", [x, scores, first, None, second], k=1, **attributes), expected=[expected])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_layers_of_16_bit_floats(tokens):
+    rng = np.random.default_rng(0)
+    attention = group_query(rng, [tokens + 3], tokens, 5, local_window_size=4, sliding_window_cache=1)
+    attention.inputs[11] = normal(rng, 4)
+    for call in (experts(rng, tokens), experts(rng, tokens, 4, 32), attention):
+        floats = [i for i, each in enumerate(call.inputs) if each is not None and each.dtype == np.float32]
+        for i in floats:
+            call.inputs[i] = call.inputs[i].astype(np.float16).astype(np.float32)
+        expected = theirs(call)[0]
+        for i in floats:
+            call.inputs[i] = call.inputs[i].astype(np.float16)
+        found = ours(call)[0]
+        assert found.dtype == np.float16
+        np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
+
+
 def test_equal_scores_pick_the_experts_that_onnx_runtime_picks():
     for bits in (None, 4):
         call = experts(np.random.default_rng(0), 3, bits)

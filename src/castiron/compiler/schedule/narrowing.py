@@ -24,7 +24,7 @@ class _Range:
     """Positions along an axis."""
 
     start: Expr
-    step: int
+    step: Expr
     count: Expr
 
     def fits(self, size: Expr) -> Expr:
@@ -74,13 +74,13 @@ def _range_of(position: Expr, size: Expr, *, is_masked: bool) -> _Range | None:
     """None also if it may be more than half of the axis, since a product of the whole has the better kernels."""
     variables = position.symbols - size.symbols
     if not variables:
-        return _Range(position, 1, symbolic.ONE)
+        return _Range(position, symbolic.ONE, symbolic.ONE)
     variable, *others = variables
     count, line = variable.extent, position.linear_in(variable)
-    if others or is_masked or count is None or line is None or not line[1].constant:
+    if others or is_masked or count is None or line is None or line[1] == 0:
         return None
-    start, step = line[0], int(line[1])
-    is_few = abs(step) > 1 or 2 * count.high <= size.high
+    start, step = line  # the step is a size where one token of each sequence is picked from flattened rows
+    is_few = step.low < -1 or step.high > 1 or 2 * count.high <= size.high
     return _Range(start, step, count) if is_few and count.symbols <= size.symbols else None
 
 
