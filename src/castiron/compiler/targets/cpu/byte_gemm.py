@@ -10,6 +10,8 @@
 A plan decides only how fast the sums come. They are exact under any plan, so they do not depend on the tasks' rows.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Final
 
@@ -18,23 +20,21 @@ from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernel_ir.builder import Variable
 from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, ceildiv, minimum
-from castiron.compiler.targets.cpu import prefetch
-from castiron.compiler.targets.cpu.byte_tiles import Plans, Widened, tile_heights
+from castiron.compiler.targets.cpu.byte_tiles import Plans, Widened, steps_of, tile_heights
 from castiron.compiler.targets.cpu.gemm import ROW_BLOCK, GemmKernel
 from castiron.compiler.targets.cpu.micro_kernels import Tile
 from castiron.compiler.targets.cpu.partition import Partition
 from castiron.compiler.targets.cpu.task import Task
-from castiron.compiler.targets.cpu.tiles import Left, Sums
+from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
 from castiron.compiler.targets.panels import PANEL, Right
 from castiron.format.dtypes import DType
 from castiron.format.levels import Level
 
 _USUAL_PANELS, _MOST_PANELS = 4, 6  # in a tile of columns
 _SUMS_ROW: Final = (_MOST_PANELS + 1) * PANEL  # the same for all products, which can then share their routines
-_FEWEST_WIDENED_ROWS: Final = 12  # that repay the widening of the weights
+_FEWEST_ROWS: Final = 12  # that repay a plan, or the widening of the weights
 _BAND: Final = 24  # rows, whose sums stay in the first cache until their epilogue
 _TILES_PER_TASK: Final = 4  # where the sums must be kept from one block of the depth to the next
-_MOST_FETCHED: Final = 64 * PANEL  # words at once, which a core can wait for without stopping
 
 
 def suits(level: Level) -> bool:
@@ -44,7 +44,10 @@ def suits(level: Level) -> bool:
 class ByteGemmKernel(GemmKernel):
     def __init__(self, b: Task, unit: Unit, weights: Blob | None) -> None:
         super().__init__(b, unit, weights)
-        self.tile = self.register_tile = Tile(tile_heights(b.level)[0], self._tile_panels())
+        self.register_tile = Tile(self.register_tile.rows, 1)
+        self.tile = Tile(self.register_tile.rows, self._tile_panels())
+        is_whole_images = math.gcd(*(factor for _, factor in self.rows.terms)) >= _FEWEST_ROWS
+        self.has_few_rows = symbolic.ZERO if is_whole_images else symbolic.less(self.rows, _FEWEST_ROWS)
         self.tiles_per_task = _TILES_PER_TASK
         self.plans = Plans(b, self.tile.panels, self.block_steps)
         self.widened = Widened(b, _BAND, self.tile.panels, self.block_steps)
@@ -61,43 +64,68 @@ class ByteGemmKernel(GemmKernel):
         part = self.begin(Partition.by_columns(b, self.product, tile, self.rows, ROW_BLOCK, most_tiles))
         row_offsets, count = self._row_offsets(part.rows), part.rows.count
         all_sums = b.scratch(self.micro.accumulator, self.tiles_per_task * ROW_BLOCK * _SUMS_ROW)
-        bands = b.named(ceildiv(count, _BAND))
         with b.loop(self.depth.blocks) as number:
             block, is_last = self.depth.block(number), symbolic.equal(number, self.depth.blocks - 1)
             left = Left(self._left(block, part.rows), row_offsets, block.length, block.segments, block.segment_stride)
-            self.plans.measure(left, count)
-            steps, widens = block.size // self.micro.depth, b.variable(b.constant(False, DType.bool))
-            share = b.named(minimum(ceildiv(steps, bands) * PANEL, _MOST_FETCHED))
+            widens = b.variable(b.constant(False, DType.bool))
+            for _ in self._only_if(1 - self.has_few_rows):
+                self.plans.measure(left, count)
             with part.column_tiles() as column_tile:
                 right, width = self._right(column_tile, block), part.width(column_tile)
-                upcoming = self._upcoming(column_tile, block, is_last)
-                self._prepare(left, right, width, steps, widens)
-                with b.loop(bands) as band:
+                ahead = self._upcoming(column_tile, block, is_last) or Ahead(right.panels, 0, 0)
+                for _ in self._only_if(1 - self.has_few_rows):
+                    self._prepare(left, right, width, widens)
+                with b.loop(ceildiv(count, _BAND)) as band:
                     row, height = band * _BAND, b.named(minimum(count - band * _BAND, _BAND), _BAND + 1)
                     place = 0 if self.depth.blocks == 1 else (column_tile - part.first_tile) * ROW_BLOCK + row
                     sums = Sums(b.offset(all_sums, place * _SUMS_ROW), _SUMS_ROW, accumulate=number)
-                    own = replace(left, rows=b.offset(row_offsets, row))
-                    with b.when(widens.get()):
-                        self.widened.set_rows(own, height)
-                    with b.loop(width) as panel:
-                        if upcoming:
-                            prefetch.fetch_run(b, upcoming.from_panel(b, panel).panels, band * share, share)
-                        weights, results = right.from_panel(b, panel).panels, sums.from_panel(b, panel)
-                        with b.when(widens.get()):
-                            self.widened.multiply(panel, height, steps, results)
-                        with b.otherwise():
-                            self.plans.multiply(panel, own, height, weights, results)
+                    for _ in self._only_if(self.has_few_rows):
+                        self._multiply_by_halves(width, left, right, sums, ahead)
+                    for _ in self._only_if(1 - self.has_few_rows):
+                        self._multiply_band(row, (height, width), left, right, sums, ahead, widens)
                     with b.when(is_last):
                         self.epilogue(part.rows.first + row, height, column_tile, sums.start, _SUMS_ROW)
         return part.tasks
 
-    def _prepare(self, left: Left, right: Right, width: Expr, steps: Expr, widens: Variable) -> None:
+    def _only_if(self, condition: Expr) -> Iterator[None]:
+        """A branch, whose routines are not even built if it is never taken."""
+        if condition != 0:
+            with self.b.when(condition):
+                yield
+
+    def _prepare(self, left: Left, right: Right, width: Expr, widens: Variable) -> None:
         """If a whole tile of columns has too few safe steps, the next ones are taken to be like it."""
-        b, rows = self.b, self.part.rows.count
+        b = self.b
         with b.when(~widens.get()):
-            widens.set(b.condition(symbolic.at_least(rows, _FEWEST_WIDENED_ROWS)))
+            widens.set(True)
             with b.loop(width) as panel:
-                is_slow = self.plans.make(panel, left, rows, right.from_panel(b, panel).panels)
-                widens.set(widens.get() & b.condition(is_slow))
+                widens.set(widens.get() & b.condition(self.plans.make(panel, left, right.from_panel(b, panel).panels)))
         with b.when(widens.get()), b.loop(width) as panel:
-            self.widened.set_panel(panel, right.from_panel(b, panel).panels, steps)
+            self.widened.set_panel(panel, right.from_panel(b, panel).panels, steps_of(left))
+
+    def _multiply_band(
+        self, row: Expr, size: tuple[Expr, Expr], left: Left, right: Right, sums: Sums, ahead: Ahead, widens: Variable
+    ) -> None:
+        b, (height, width), tallest = self.b, size, tile_heights(self.b.level)[0]
+        left = replace(left, rows=b.offset(left.rows, row))
+        # The tiles of full height share the fetching of the next weights.
+        share = ceildiv(2 * PANEL, symbolic.maximum(self.part.rows.count // tallest, 1))
+        ahead = Ahead(b.offset(ahead.panels, row // tallest * (steps_of(left) // 2) * share), ahead.stride, share)
+        with b.when(widens.get()):
+            self.widened.set_rows(left, height)
+            with b.loop(width) as panel:
+                own = sums.from_panel(b, panel), ahead.from_panel(b, panel)
+                self.widened.multiply(panel, height, steps_of(left), *own)
+        with b.otherwise(), b.loop(width) as panel:
+            own = sums.from_panel(b, panel), ahead.from_panel(b, panel)
+            self.plans.multiply(panel, left, height, right.from_panel(b, panel).panels, *own)
+
+    def _multiply_by_halves(self, width: Expr, left: Left, right: Right, sums: Sums, ahead: Ahead) -> None:
+        b = self.b
+        with self.part.rows.each_tile() as (number, row, height):
+            own = replace(left, rows=b.offset(left.rows, row))
+            results = replace(sums, start=b.offset(sums.start, row * sums.stride))
+            start = b.offset(ahead.panels, number * (steps_of(left) // 2) * ahead.step)
+            self.multiply_in_registers(
+                (height, width), own, right, results, replace(ahead, panels=start, is_urgent=True)
+            )

@@ -6,7 +6,7 @@ negative ones. So each panel gets a plan for a task's rows. The plan adds as man
 and takes a step by halves where the bound fails even for one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
 from typing import Final
 
@@ -17,7 +17,7 @@ from castiron.compiler.kernel_ir.ir import Function, Value
 from castiron.compiler.symbolic import INT64_MAX, Expr, Size, expr
 from castiron.compiler.targets.cpu.micro_kernels import byte_pair_products, choose_micro_kernel, pair_products
 from castiron.compiler.targets.cpu.task import Task
-from castiron.compiler.targets.cpu.tiles import Left, Sums
+from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
 from castiron.compiler.targets.panels import PANEL
 from castiron.format.dtypes import DType
 from castiron.format.levels import Level
@@ -26,7 +26,6 @@ _U8, _I16, _I32 = DType.uint8, DType.int16, DType.int32
 _STEP: Final = 4  # bytes
 _LIMIT: Final = 2**15 - 1
 _HEADROOM: Final = _LIMIT * 6 // 10  # of a bound, below which twice as many steps are likely to be safe too
-_FEWEST_ROWS: Final = 6  # finding the bounds costs as much as it saves on four rows
 
 # A plan is its number of runs, whether widening would be faster, and then the runs. A run is its offsets in a left row
 # and in the panel, its number of steps, and how many of them are added together in 16 bits, or 0 if they go by halves.
@@ -47,20 +46,21 @@ class Plans:
 
     def measure(self, left: Left, rows: Expr) -> None:
         """Finds the largest value at each depth index of a block."""
-        with self.b.when(symbolic.at_least(rows, _FEWEST_ROWS)):
-            sizes = rows, left.length, left.segments, left.segment_stride
-            self.b.call(_peaks(self.b.level), left.base, left.rows, self._peaks, *sizes)
+        sizes = rows, left.length, left.segments, left.segment_stride
+        self.b.call(_peaks(self.b.level), left.base, left.rows, self._peaks, *sizes)
 
-    def make(self, number: Expr, left: Left, rows: Expr, panel: Value) -> Expr:
+    def make(self, number: Expr, left: Left, panel: Value) -> Expr:
         """Gives whether widened operands would be faster."""
-        sizes = rows, expr(left.length) // _STEP, left.segments, left.segment_stride
+        sizes = expr(left.length) // _STEP, left.segments, left.segment_stride
         self.b.call(_planner(self.b.level), self._peaks, panel, self._plan(number), *sizes)
         return symbolic.unequal(_size_at(self.b, self._plan(number), 1), 0)
 
-    def multiply(self, number: Expr, left: Left, rows: Expr, panel: Value, sums: Sums) -> None:
+    def multiply(self, number: Expr, left: Left, rows: Expr, panel: Value, sums: Sums, ahead: Ahead) -> None:
         """sums (+)= left @ panel, for any number of the rows that were measured."""
-        pointers = left.base, left.rows, panel, self._plan(number), sums.start
-        self.b.call(_planned_product(self.b.level, int(expr(sums.stride))), *pointers, rows, sums.accumulate)
+        pointers = left.base, left.rows, panel, self._plan(number), sums.start, ahead.panels
+        self.b.call(
+            _planned_product(self.b.level, int(expr(sums.stride))), *pointers, rows, sums.accumulate, ahead.step
+        )
 
     def _plan(self, number: Expr) -> Value:
         return self.b.offset(self._plans, number * self._stride)
@@ -94,10 +94,14 @@ class Widened:
                     place = row * self._row_words + (half * left.segments + segment) * length + step
                     b.store_vector(self._rows, place, b.bitcast(values, _I32))
 
-    def multiply(self, number: Expr, rows: Expr, steps: Expr, sums: Sums) -> None:
+    def multiply(self, number: Expr, rows: Expr, steps: Expr, sums: Sums, ahead: Ahead) -> None:
         b, routine = self.b, _widened_product(self.b.level, self._row_words, int(expr(sums.stride)))
         panel = b.offset(self._panels, number * self._panel_words)
-        b.call(routine, self._rows, panel, sums.start, rows, steps, sums.accumulate)
+        b.call(routine, self._rows, panel, sums.start, ahead.panels, rows, steps, sums.accumulate, ahead.step)
+
+
+def steps_of(left: Left) -> Expr:
+    return expr(left.length) // _STEP * left.segments
 
 
 def tile_heights(level: Level) -> tuple[int, ...]:
@@ -167,7 +171,7 @@ def _bound(b: Builder, level: Level, peaks: Value, panel: Value, first: Expr, co
 def _planner(level: Level) -> Function:
     """It tries a number of steps, halves that where they are not safe, and doubles it where there is room."""
     b, most = Builder(), max(_STEP_COSTS)
-    (peaks, panel, plan), (rows, steps, segments, segment_stride) = _parameters(b, (_U8, _I32, INDEX), 4)
+    (peaks, panel, plan), (steps, segments, segment_stride) = _parameters(b, (_U8, _I32, INDEX), 3)
     runs, cost, done, tried, latest = (b.variable(b.constant(0, INDEX)) for _ in range(5))
 
     def append(segment: Expr, count: Value, together: Value) -> None:
@@ -187,7 +191,7 @@ def _planner(level: Level) -> Function:
         latest.set(together)
 
     def goes_on() -> Value:
-        return (done.get() < b.integer(steps)) & (cost.get() < _HOPELESS_COST) & (b.integer(rows) >= _FEWEST_ROWS)
+        return (done.get() < b.integer(steps)) & (cost.get() < _HOPELESS_COST)
 
     tried.set(most)
     with b.loop(segments) as segment:
@@ -214,6 +218,17 @@ def _planner(level: Level) -> Function:
 def _places(level: Level, height: int, stride: int) -> list[range]:
     """Of the registers of each row's sums."""
     return [range(row * stride, row * stride + PANEL, level.lanes) for row in range(height)]
+
+
+def _fetcher(b: Builder, ahead: Value, share: Expr) -> Callable[[], None]:
+    """Each call fetches a line, `share` words after the one before."""
+    fetched = b.variable(b.constant(0, INDEX))
+
+    def fetch() -> None:
+        b.prefetch(ahead, b.index(fetched.get()), level=2)
+        fetched.set(fetched.get() + b.integer(share))
+
+    return fetch
 
 
 def _add_safe_steps(
@@ -247,7 +262,9 @@ def _add_by_halves(
 @cache
 def _planned_product(level: Level, stride: int) -> Function:
     b = Builder()
-    (base, offsets, panel, plan, result), (rows, accumulate) = _parameters(b, (_U8, INDEX, _I32, INDEX, _I32), 2)
+    pointers, (rows, accumulate, share) = _parameters(b, (_U8, INDEX, _I32, INDEX, _I32, _I32), 3)
+    base, offsets, panel, plan, result, ahead = pointers
+    fetch = _fetcher(b, ahead, share)
     with b.when(symbolic.equal(accumulate, 0)), b.loop(rows) as row:
         b.store_vector(result, row * stride, b.splat(b.constant(0, _I32), PANEL))
     for first, height in _pieces(b, rows, tile_heights(level)):
@@ -258,6 +275,8 @@ def _planned_product(level: Level, stride: int) -> Function:
             right = b.offset(panel, in_panel)
             for count in filter(None, _STEP_COSTS):
                 with b.when(symbolic.equal(together, count)), b.loop(steps // count) as group:
+                    for _ in range(0, count, 2):
+                        fetch()
                     _add_safe_steps(b, level, sums, stride, lefts, right, [group * count + i for i in range(count)])
             with b.when(symbolic.equal(together, 0)), b.loop(steps) as step:
                 _add_by_halves(b, level, sums, stride, lefts, right, step)
@@ -267,11 +286,13 @@ def _planned_product(level: Level, stride: int) -> Function:
 @cache
 def _widened_product(level: Level, row_words: int, stride: int) -> Function:
     b, micro = Builder(), choose_micro_kernel(level, _I16)
-    (base, panel, result), (rows, pairs, accumulate) = _parameters(b, (_I32, _I32, _I32), 3)
+    (base, panel, result, ahead), (rows, pairs, accumulate, share) = _parameters(b, [_I32] * 4, 4)
+    fetch = _fetcher(b, ahead, symbolic.ceildiv(share, 2))  # A pair here is one step of bytes.
     for first, height in _pieces(b, rows, tile_heights(level)):
         places, start = _places(level, height, stride), b.offset(result, first * stride)
         sums = {place: b.variable(b.constant(0, _I32), level.lanes) for row in places for place in row}
         with b.loop(pairs) as pair:
+            fetch()
             for step in (2 * pair, 2 * pair + 1):
                 weights = _registers(b, level, panel, step)
                 for row, own_places in enumerate(places):
