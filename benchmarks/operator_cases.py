@@ -264,18 +264,69 @@ case(
 )
 case("NonMaxSuppression-few", boxes(600, 100, 1, 8400), uniform(0, 1, 1, 80, 8400), [100], floats(0.5), floats(0.998))
 
-# Loops, of 1,000 rounds each
-_SUM = "g (float[16] s, float[16] x) => (float[16] t, float[16] y) { t = Add(s, x)  y = Identity(t) }"
-_CELL = """g (float[1, 32] s, float[1, 32] x) => (float[1, 32] t, float[1, 32] y) {
-    p = MatMul(s, w)  q = Add(p, x)  t = Tanh(q)  y = Identity(t) }"""
-_DECAY = """g (int64 i, bool go, float[16] s) => (bool on, float[16] t) {
-    on = Identity(go)  k = Constant<value_float = 0.99>()  t = Mul(s, k) }"""
+
+
+def _parsed(text, feeds):
+    """Its weight `w` is square, and as wide as the state."""
+    rng, model = np.random.default_rng(0), onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {OPSET}]> {text}')
+    arrays = {name: np.asarray(operand.draw(rng)) for name, operand in feeds.items()}
+    if "w)" in text:
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight(*arrays["h"].shape[-1:] * 2).draw(rng) / 2, "w"))
+    return model, arrays
+
+
+def loop(name, body, *, batch=1, width=32, before="", carried=(), after="y = Identity(last)"):
+    """1,000 rounds that make `t` from the state `s` and the input `xs`. `carried` names one more value at each stage."""
+    state, (first, given, giving, final) = f"float[{batch}, {width}]", [f", {x}" for x in carried] or [""] * 4
+    text = f"""g ({state} h, float[1000, {batch}, {width}] xs) => (y) <int64[1] front = {{0}}> {{
+        sizes = Shape<end = 1>(xs)  n = Squeeze(sizes)  {before}
+        last{final} = Loop<body = round (int64 i, bool go, {state} s{given}) => (bool on, {state} t{giving}) {{
+            on = Identity(go)  {body} }}>(n, "", h{first})
+        {after} }}"""
+    CASES[name] = partial(_parsed, text, {"h": normal(batch, width), "xs": normal(1000, batch, width)})
+
+
+def scan(name, body, *, batch=1, width=32):
+    state = f"float[{batch}, {width}]"
+    text = f"""g ({state} h, float[1000, {batch}, {width}] xs) => (last, ys) {{
+        last, ys = Scan<num_scan_inputs = 1, body = round ({state} s, {state} x) => ({state} t, {state} y) {{
+            {body}  y = Identity(t) }}>(h, xs) }}"""
+    CASES[name] = partial(_parsed, text, {"h": normal(batch, width), "xs": normal(1000, batch, width)})
+
+
+# Loops
+_CELL = "p = MatMul(s, w)  q = Add(p, x)  t = Tanh(q)"
 _UNTIL = """g (int64 i, bool go, float s) => (bool on, float t, float y) {
     one = Constant<value_float = 1.0>()  end = Constant<value_float = 1000.0>()
     t = Add(s, one)  on = Less(t, end)  y = Mul(t, t) }"""
-_cell = onnx.parser.parse_graph(_CELL)
-_cell.initializer.append(onnx.numpy_helper.from_array(weight(32, 32).draw(np.random.default_rng(0)) / 2, "w"))
-case("Scan-sum", normal(16), normal(1000, 16), outputs=2, body=onnx.parser.parse_graph(_SUM), num_scan_inputs=1)
-case("Scan-cell", normal(1, 32), normal(1000, 1, 32), outputs=2, body=_cell, num_scan_inputs=1)
-case("Loop-counted", 1000, True, normal(16), body=onnx.parser.parse_graph(_DECAY))
+scan("Scan-sum", "t = Add(s, x)", width=16)
+scan("Scan-sum-wide", "t = Add(s, x)", batch=8, width=512)
+scan("Scan-cell", _CELL)
+scan("Scan-cell-wide", _CELL, width=256)
+scan("Scan-cell-batch", _CELL, batch=16, width=64)
 case("Loop-until", None, True, uniform(0, 1), outputs=2, body=onnx.parser.parse_graph(_UNTIL))
+loop("Loop-counted", "k = Constant<value_float = 0.99>()  t = Mul(s, k)", width=16)
+loop("Loop-gather", f"x = Gather(xs, i)  {_CELL}")
+loop(
+    "Loop-slice",
+    f"one = Constant<value_ints = [1]>()  a = Unsqueeze(i, front)  b = Add(a, one)  r = Slice(xs, a, b)  x = Squeeze(r, front)  {_CELL}",
+)
+loop(
+    "Loop-append",
+    f"x = Gather(xs, i)  {_CELL}  longer = SequenceInsert(list, t)",
+    before="empty = SequenceEmpty()",
+    carried=("empty", "seq(float) list", "seq(float) longer", "all"),
+    after="y = ConcatFromSequence<axis = 0, new_axis = 1>(all)",
+)
+loop(
+    "Loop-scatter",
+    "x = Gather(xs, i)  t = Add(s, x)  at = Unsqueeze(i, front)  written = ScatterND(buffer, at, t)",
+    width=2,
+    carried=("xs", "float[1000, 1, 2] buffer", "float[1000, 1, 2] written", "y"),
+    after="",
+)
+loop(
+    "Loop-branch",
+    """x = Gather(xs, i)  sum = ReduceSum<keepdims = 0>(x)  zero = Constant<value_float = 0.0>()  c = Less(sum, zero)
+    t = If(c) <then_branch = a () => (float[1, 32] u) { u = Add(s, x) }, else_branch = b () => (float[1, 32] v) { v = Neg(s) }>""",
+)

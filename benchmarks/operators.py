@@ -19,10 +19,10 @@ TOLERANCE = 1e-3  # of the largest magnitude, which leaves room for float16 and 
 
 
 def make_symbolic(model):
-    """Leaves every size of the fed inputs open, but for those that are 1."""
+    """Leaves every size of the fed inputs open, but for the smallest, such as a pixel's colours."""
     for value in model.graph.input:
         for dimension in value.type.tensor_type.shape.dim:
-            if dimension.dim_value > 1:
+            if dimension.dim_value > 4:
                 dimension.dim_param = f"size_{dimension.dim_value}"
 
 

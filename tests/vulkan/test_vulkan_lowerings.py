@@ -20,3 +20,4 @@ def test_pools():
 def test_small_loops(tmp_path):
     loops.check(loops.CELL, loops.cell_calls(), tmp_path, "vulkan", target="vulkan")
     loops.check(loops.SWAPPING, loops.swapping_calls(), tmp_path, "vulkan", target="vulkan")
+    loops.check(loops.BRANCHING, loops.branching_calls(), tmp_path, "vulkan", target="vulkan")

@@ -70,6 +70,37 @@ def counted(body, shape="4", inputs=""):
         y = Loop<body = round (int64 i, bool go, s) => (on, t) {{ on = Identity(go) {body} }}>(trips, "", x) }}""")
 
 
+BRANCHING = counted(
+    """sum = ReduceSum<keepdims = 0>(s)  zero = Constant<value_float = 0.0>()  is_low = Less(sum, zero)
+    u = If(is_low) <then_branch = a () => (v) { v = Add(s, x) }, else_branch = b () => (w) { w = Neg(s) }>
+    four = Constant<value_ints = [4]>()  at = Mod(i, four)  step = Gather(x, at)
+    t = ScatterElements<reduction = "add">(u, at, step)"""
+)
+
+
+def branching_calls():
+    return [{"trips": np.array(trips), "x": np.float32([3, -1, 5, -4])} for trips in (1, 2, 9, 9000)]
+
+
+def test_a_branch_and_a_scatter_join_the_kernel(tmp_path):
+    check(BRANCHING, branching_calls(), tmp_path, dump=tmp_path / "dump")
+    assert (tmp_path / "dump" / "stages.txt").read_text().count("  stage ") == 1
+
+
+def test_a_branch_that_could_fail_runs_only_when_it_is_taken(tmp_path):
+    body = """two = Constant<value_int = 2>()  is_early = Less(i, two)
+        t = If(is_early) <then_branch = a () => (v) { v = Gather(table, i) }, else_branch = b () => (w) { w = Neg(s) }>"""
+    table = normal(RNG, 2, 4)
+    compiled = Compiled(tmp_path, counted(body, inputs=", float[2, 4] table"))
+    assert_same(compiled.run(trips=5, x=table[0], table=table), -table[1])
+
+
+def test_a_state_that_grows_by_broadcasting_is_left_to_the_host(tmp_path):
+    compiled = Compiled(tmp_path, counted("t = Add(s, step)", "n", ", float[m] step"))
+    for size in (1, 3):
+        assert_same(compiled.run(trips=4, x=np.ones(size, np.float32), step=np.float32([1, 2, 3])), np.float32([5, 9, 13]))
+
+
 def test_a_round_that_would_fail_fails_only_if_it_runs(tmp_path):
     compiled = Compiled(tmp_path, counted("r = Gather(table, i)  t = Add(s, r)", inputs=", float[n, m] table"))
     x, table = normal(RNG, 4), normal(RNG, 6, 4)
@@ -89,12 +120,14 @@ def test_a_round_that_would_fail_fails_only_if_it_runs(tmp_path):
         ("100000", "t = Mul(s, s)", False),
         ("n, 100000", "t = Mul(s, s)", False),
         ("4", "t = Concat<axis = 0>(s, s)", False),
+        ("4", "k = Constant<value_ints = [4]>()  t, order = TopK(s, k)", False),
         ("4", "t = RandomNormalLike(s)", False),
         ("4", "r = Range(trips, i, trips)  f = Cast<to = 1>(r)  m = ReduceSum(f)  t = Add(s, m)", False),
     ],
 )
 def test_large_bodies_and_those_that_need_the_host_stay_there(tmp_path, shape, body, is_in_kernel):
-    assert ("procedure" in Compiled(tmp_path, counted(body, shape)).kernels) == is_in_kernel
+    Compiled(tmp_path, counted(body, shape))
+    assert ("stage 0  # Loop node" in (tmp_path / "dump" / "stages.txt").read_text()) == is_in_kernel
 
 
 def test_a_loop_that_never_ends_can_be_interrupted(tmp_path):

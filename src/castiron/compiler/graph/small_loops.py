@@ -5,156 +5,167 @@ for longer than its driver allows.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Final, TypeAlias
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph import flow
 from castiron.compiler.graph.flow import Iteration, Results
 from castiron.compiler.graph.node import Node
-from castiron.compiler.graph.scope import Item
+from castiron.compiler.graph.scope import Item, Scope
 from castiron.compiler.host import plan
+from castiron.compiler.host.plan import Block
 from castiron.compiler.kernel_ir import formats
 from castiron.compiler.kernel_ir.ir import Value
-from castiron.compiler.kernels import folding, views
+from castiron.compiler.kernels import folding, serial, views
 from castiron.compiler.kernels.contraction import Contraction
-from castiron.compiler.kernels.fusion import Element, KernelBuilder, ancestry
+from castiron.compiler.kernels.fusion import KernelBuilder, ancestry
 from castiron.compiler.kernels.indexing import Index
-from castiron.compiler.kernels.layout import full_index, long_shape
 from castiron.compiler.kernels.procedure import Output, Phase, Procedure
 from castiron.compiler.kernels.tensor import External, Pointwise, Reduction, Tensor
+from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.symbolic import ONE, ZERO, Expr, Symbol
+from castiron.errors import CompileError
 from castiron.format.dtypes import DType
 
 Body: TypeAlias = Callable[[Expr, list[Item]], Iteration]
 
 MOST_TENSORS: Final = 96  # a kernel's operands are limited
-_LANES: Final = 32  # results of a reduction that one step advances
-# Beyond these a round takes microseconds, and gains more from tiles, fusion and threads than it loses on the host.
-_MOST_STEPS: Final = 3000
-_MOST_ELEMENTS: Final = 8192
+# Beyond this a round takes so many microseconds that it gains more from tiles, fusion and threads than the host costs.
+_MOST_STEPS: Final = 6000
 _STRETCH_STEPS: Final = 40_000  # lavapipe allows a shader 65,535
+
+
+class _NeedsHostError(Exception):
+    """A round is large, or does what only the host can."""
 
 
 def loop(
     node: Node, trips: Expr | None, start: Expr, initial: Sequence[Item], body: Body
 ) -> tuple[list[Item], list[Item]]:
     """As `flow.loop`. Where the body's sizes are not fixed, each call chooses between the kernel and the host."""
-    one_round = _lowered(node, trips, initial, body)
 
     def on_host() -> Results:
         last, stacked = flow.loop(node, trips, start, initial, body)
         return [*last, *stacked]
 
-    if one_round is None:
+    try:
+        one_round = _lowered(node, trips, initial, body)
+    except (_NeedsHostError, CompileError):  # the host may get by, since it need not compile a branch that it never takes
         results = on_host()
     else:
-        results = flow.branch(
-            node,
-            one_round.is_small,
-            lambda: _in_kernels(node, trips, start, initial, one_round),
-            on_host,
-            may_fail=False,
-        )
+        fits = symbolic.all_of((symbolic.at_least(_MOST_STEPS, one_round.steps), one_round.keeps_shapes))
+        in_kernels = partial(_in_kernels, node, trips, start, initial, one_round)
+        results = flow.branch(node, fits, in_kernels, on_host, may_fail=False)
     items = [each for each in results if each is not None]
     return items[: len(initial)], items[len(initial) :]
 
 
-@dataclass(frozen=True)
 class _Round:
     """A body as tensors alone. They read `states` and `counter`, which only a kernel's own loop gives a meaning."""
 
-    counter: Symbol
-    states: Sequence[Tensor]
-    following: Sequence[Tensor]
-    rows: Sequence[Tensor]
-    proceed: Tensor | None  # unless it always holds
-    checks: Sequence[plan.Step]
-    views: Sequence[Tensor]
-    computed: dict[Tensor, Pointwise | Reduction]  # sources first, each with a form that a plain loop can compute
+    def __init__(self, scope: Scope, counter: Symbol, states: list[Tensor], step: Iteration, block: Block) -> None:
+        self.counter, self.checks = counter, block.steps
+        self.following, self.rows = _tensors(step.carried), _tensors(step.rows)
+        known = step.proceed and folding.known_element(step.proceed, ())
+        self.proceed = None if known and known.value == 1 and not known.assumptions else step.proceed
+        pairs = list(zip(states, self.following, strict=True))
+        if any((old.dtype, old.rank) != (new.dtype, new.rank) for old, new in pairs):
+            raise _NeedsHostError
+        self.keeps_shapes = symbolic.all_of(x for old, new in pairs for x in map(symbolic.equal, old.shape, new.shape))
 
-    @property
-    def _written(self) -> list[Tensor]:
-        return [*self.computed.values(), *self.states, *self.following, *self.rows]
+        def is_own(x: Tensor) -> bool:
+            return x not in scope.homes and x.constant_size is None and not isinstance(x, External)
 
-    @property
-    def steps(self) -> Expr:
-        """How often the innermost loops of a round turn, or a little more."""
-        return symbolic.total(map(_steps, self._written)) + 1
+        reached = ancestry([*self.following, *self.rows, *filter(None, [self.proceed])], is_own)
+        self._current, self._next = ([Output(x.dtype, x.shape) for x in states] for _ in range(2))
+        self._stand_ins: dict[Tensor, Tensor] = dict(zip(states, self._current, strict=True))
+        self._outputs = [*self._current, *self._next]
+        self._views = [x for x in reached if is_own(x) and x.is_view]
+        self._tasks: list[Callable[[KernelBuilder], None]] = []
+        for x in reached:
+            if is_own(x) and not x.is_view and x not in self._outputs:
+                self._add_task(x)
+        sizes = (size for x in (*self._outputs, *self._views) for size in x.shape)
+        if len({*reached, *self._outputs} - set(self._stand_ins)) + len(self.rows) > MOST_TENSORS:
+            raise _NeedsHostError
+        if any(counter in size.symbols for size in sizes) or not all(_is_check(each, counter) for each in self.checks):
+            raise _NeedsHostError
+        counting = serial.StepCounter()
+        counting.writes = self._outputs
+        place = counting.index(Value(counting, DType.int64))
+        self._run(counting, place, [Output(x.dtype, (1, *x.shape)) for x in self.rows], ZERO)
+        self.steps = counting.steps + 1
 
-    @property
-    def is_small(self) -> Expr:
-        elements = symbolic.total(each.size for each in self._written)
-        return symbolic.all_of(
-            (symbolic.at_least(_MOST_STEPS, self.steps), symbolic.at_least(_MOST_ELEMENTS, elements))
-        )
+    def _add_task(self, x: Tensor) -> None:
+        form = x.as_reduction() if isinstance(x, Contraction) and x.dtype is DType.float32 else x
+        if isinstance(form, Pointwise | Reduction):
+            buffer = self._stand_ins[x] = Output(formats.compute_type(x.dtype), x.shape, x.order)
+            self._outputs.append(buffer)
+            self._tasks.append(partial(serial.compute, x=form, result=buffer))
+        elif isinstance(x, Output) and type(x.procedure) is Procedure:
+            self._outputs += x.procedure.outputs
+            self._tasks.append(partial(serial.run_phases, phases=x.procedure.phases))
+        else:
+            raise _NeedsHostError
+
+    def _run(self, b: KernelBuilder, counter: Expr, rows: Sequence[Output], place: Expr) -> Value:
+        """Gives whether another round may follow."""
+        b.bind(self.counter, counter)
+        with b.standing_in(self._stand_ins), b.given({}, through=self._views):
+            for task in self._tasks:
+                task(b)
+            for row, stacked in zip(self.rows, rows, strict=True):
+                serial.fill(b, row, row.load, stacked, place)
+            proceeds = b.constant(1, DType.bool) if self.proceed is None else b.computed(self.proceed.load(b, ()))
+            _copy(b, self.following, self._next)  # apart, since one may be a view of another's state
+        _copy(b, self._next, self._current)
+        return proceeds
 
     def stretch(self, states: Sequence[Item], first: Expr, count: Expr) -> tuple[list[Output], list[Output], Output]:
         """Up to `count` rounds. Gives the states, room for the rows, and how many ran with whether more may follow."""
-        current, following = ([Output(x.dtype, x.shape) for x in self.states] for _ in range(2))
         rows, progress = [Output(x.dtype, (count, *x.shape)) for x in self.rows], Output(DType.int64, [2])
-        buffers = {x: Output(formats.compute_type(x.dtype), x.shape, x.order) for x in self.computed}
-        stand_ins: dict[Tensor, Tensor] = {**buffers, **dict(zip(self.states, current, strict=True))}
 
         def run(b: KernelBuilder, _: Index) -> None:
-            _copy(b, states, current)
+            _copy(b, states, self._current)
             done, proceeds = b.variable(b.integer(0)), b.variable(b.constant(1, DType.bool))
             with b.repeat_while(lambda: proceeds.get() & (done.get() < b.integer(count))):
                 place = b.index(done.get(), below=count)
-                b.bind(self.counter, first + place)
-                with b.standing_in(stand_ins), b.given({}, through=self.views):
-                    for tensor, form in self.computed.items():
-                        _compute(b, form, buffers[tensor])
-                    for row, stacked in zip(self.rows, rows, strict=True):
-                        _fill(b, row, row.load, stacked, place)
-                    if self.proceed is not None:
-                        proceeds.set(self.proceed.load(b, ()))
-                    _copy(b, self.following, following)  # apart, since one may be a view of another's state
-                _copy(b, following, current)
+                proceeds.set(self._run(b, first + place, rows, place))
                 done.set(done.get() + 1)
             progress.store(b, [0], done.get())
             progress.store(b, [1], b.convert(proceeds.get(), DType.int64))
 
-        Procedure([*current, *following, *rows, progress, *buffers.values()], Phase([1], run))
-        return current, rows, progress
+        Procedure([*self._outputs, *rows, progress], Phase([1], run))
+        return self._current, rows, progress
 
 
-def _lowered(node: Node, trips: Expr | None, initial: Sequence[Item], body: Body) -> _Round | None:
-    """One round, if it needs nothing of the host, keeps its shapes, and could be small."""
+def _tensors(items: Sequence[Item]) -> list[Tensor]:
+    tensors = [x for x in items if isinstance(x, Tensor)]
+    if len(tensors) < len(items):
+        raise _NeedsHostError
+    return tensors
+
+
+def _lowered(node: Node, trips: Expr | None, initial: Sequence[Item], body: Body) -> _Round:
     scope = node.scope
-    states = [External(x.dtype, x.shape, plan.Slot()) for x in initial if isinstance(x, Tensor)]
-    if len(states) < len(initial) or trips == 0 or not scope.fuses:
-        return None
+    if trips == 0 or not scope.fuses:
+        raise _NeedsHostError
+    states: list[Tensor] = [External(x.dtype, x.shape, plan.Slot()) for x in _tensors(initial)]
     counter, checkpoint = flow.counter_below(scope, trips), scope.checkpoint()
-    with scope.nested() as block:
-        step = body(counter.expr, [*states])
-        proceed = step.proceed and node.scalar(step.proceed)
-    scope.roll_back(checkpoint)
-    following, rows = ([x for x in items if isinstance(x, Tensor)] for items in (step.carried, step.rows))
-    keeps_shapes = list(map(flow.type_of, step.carried)) == list(map(flow.type_of, states))
-    if not keeps_shapes or len(rows) < len(step.rows) or not all(_is_check(each, counter) for each in block.steps):
-        return None
-    known = proceed and folding.known_element(proceed, ())
-    proceed = None if known and known.value == 1 and not known.assumptions else proceed
-
-    def is_own(x: Tensor) -> bool:
-        return x not in scope.homes and x.constant_size is None and not isinstance(x, External)
-
-    reached = ancestry([*following, *rows, *filter(None, [proceed])], is_own)
-    own = list(filter(is_own, reached))
-    if len(reached) + 2 * len(states) + len(rows) > MOST_TENSORS:
-        return None
-    if any(counter in size.symbols for x in own for size in x.shape):
-        return None
-    computed: dict[Tensor, Pointwise | Reduction] = {}
-    for x in (x for x in own if not x.is_view):
-        form = x.as_reduction() if isinstance(x, Contraction) and x.dtype is DType.float32 else x
-        if not isinstance(form, Pointwise | Reduction):
-            return None
-        computed[x] = form
-    found = _Round(counter, states, following, rows, proceed, block.steps, [x for x in own if x.is_view], computed)
-    is_small = found.is_small
-    return None if is_small.substitute(dict.fromkeys(is_small.symbols, ONE)) == 0 else found
+    scope.is_in_kernel = True
+    try:
+        with scope.nested() as block:
+            step = body(counter.expr, [*states])
+            step = replace(step, proceed=step.proceed and node.scalar(step.proceed))
+    finally:
+        scope.is_in_kernel = False
+        scope.roll_back(checkpoint)
+    one_round = _Round(scope, counter, states, step, block)
+    if one_round.steps.substitute(dict.fromkeys(one_round.steps.symbols, ONE)).low > _MOST_STEPS:
+        raise _NeedsHostError
+    return one_round
 
 
 def _is_check(step: plan.Step, counter: Symbol) -> bool:
@@ -190,43 +201,31 @@ def _in_kernels(node: Node, trips: Expr | None, start: Expr, initial: Sequence[I
     return last
 
 
-def _steps(x: Tensor) -> Expr:
-    *outer, last = long_shape(x) or [ONE]
-    terms = x.extents if isinstance(x, Reduction) else ()
-    return symbolic.product(size + 1 for size in (*outer, symbolic.ceildiv(last, _LANES), *terms) if size != 1) + 1
-
-
-def _fill(b: KernelBuilder, like: Tensor, element: Element, result: Output, *leading: Expr) -> None:
-    """Stores an element for each index of `like`."""
-
-    def store(*long_index: Expr) -> None:
-        index = full_index(like, long_index)
-        result.store(b, (*leading, *index), element(b, index))
-
-    shape = long_shape(like)
-    if not shape:
-        store()
-        return
-    with b.loops(shape[:-1]) as outer:
-        b.for_each(shape[-1], lambda i: store(*outer, i))
-
-
 def _copy(b: KernelBuilder, sources: Sequence[Item], results: Sequence[Output]) -> None:
     for source, result in zip(sources, results, strict=True):
         assert isinstance(source, Tensor)
-        _fill(b, result, source.load, result)
+        serial.fill(b, result, source.load, result)
 
 
-def _compute(b: KernelBuilder, x: Pointwise | Reduction, result: Output) -> None:
-    if isinstance(x, Pointwise):
-        _fill(b, x, x.element, result)
-        return
+def either(node: Node, condition: Tensor, *sides: Callable[[], Results]) -> Results:
+    """An If in a round that is tried for a kernel. Both sides are computed, so neither may be able to fail."""
+    scope = node.scope
+    steps, earlier = len(scope.block.steps), len(scope.homes)
+    then, otherwise = (side() for side in sides)
+    trace = Trace()
+    for x in list(scope.homes)[earlier:]:
+        if isinstance(x, Output):
+            raise _NeedsHostError
+        if isinstance(x, Pointwise | Reduction):
+            x.traced(trace, x.index)
+    if trace.faults or len(scope.block.steps) > steps or len(then) != len(otherwise):
+        raise _NeedsHostError
 
-    def reduced(b: KernelBuilder, index: Index) -> Value:
-        total = b.variable(x.identity(b))
-        with b.loops(x.extents) as position:
-            total.set(x.combine(total.get(), x.term(b, index, position)))
-        return total.get()
+    def chosen(x: Item | None, y: Item | None) -> Item | None:
+        if x is None or y is None:
+            return None
+        if not (isinstance(x, Tensor) and isinstance(y, Tensor)) or flow.type_of(x) != flow.type_of(y):
+            raise _NeedsHostError
+        return Pointwise(x.dtype, x.shape, lambda b, i: b.select(condition.load(b, ()), x.load(b, i), y.load(b, i)))
 
-    with b.widened(symbolic.product(long_shape(x)[-1:])):
-        _fill(b, x, reduced, result)
+    return list(map(chosen, then, otherwise))

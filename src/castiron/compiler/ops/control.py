@@ -39,8 +39,9 @@ def _truth(node: Node, condition: Item) -> Expr:
 
 def _looping(body: ir.Graph) -> Callable[..., tuple[list[Item], list[Item]]]:
     """A body is lowered once more to see whether a kernel can run it, so those that cannot be small are spared that."""
-    is_plain = all(each.type is not ir.AttributeType.GRAPH for inner in body for each in inner.attributes.values())
-    return small_loops.loop if is_plain and len(body) <= small_loops.MOST_TENSORS else flow.loop
+    nodes = list(ir.traversal.RecursiveGraphIterator(body))
+    is_innermost = all(each.op_type not in ("Loop", "Scan", "SequenceMap") for each in nodes)
+    return small_loops.loop if is_innermost and len(nodes) <= small_loops.MOST_TENSORS else flow.loop
 
 
 @lowering("If")
@@ -53,9 +54,11 @@ def if_(node: Node, condition: Tensor) -> Results:
         return [item if _is_read(value) else None for value, item in zip(node.onnx.outputs, results, strict=False)]
 
     # Exporters guard code with tests of sizes, and what a guard keeps out need not make sense.
-    is_guard = folding.known_element(node.scalar(condition), ()) is not None
+    known = folding.known_element(node.scalar(condition), ())
     then, otherwise = partial(side, "then_branch"), partial(side, "else_branch")
-    return flow.branch(node, _truth(node, condition), then, otherwise, may_fail=is_guard)
+    if node.scope.is_in_kernel and (known is None or symbolic.expr(known.value).constant is None):
+        return small_loops.either(node, node.scalar(_condition(node, condition)), then, otherwise)
+    return flow.branch(node, _truth(node, condition), then, otherwise, may_fail=known is not None)
 
 
 def _is_read(value: ir.Value) -> bool:
