@@ -265,18 +265,22 @@ case(
 case("NonMaxSuppression-few", boxes(600, 100, 1, 8400), uniform(0, 1, 1, 80, 8400), [100], floats(0.5), floats(0.998))
 
 
-
 def _parsed(text, feeds):
     """Its weight `w` is square, and as wide as the state."""
-    rng, model = np.random.default_rng(0), onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {OPSET}]> {text}')
+    rng, model = (
+        np.random.default_rng(0),
+        onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {OPSET}]> {text}'),
+    )
     arrays = {name: np.asarray(operand.draw(rng)) for name, operand in feeds.items()}
     if "w)" in text:
-        model.graph.initializer.append(onnx.numpy_helper.from_array(weight(*arrays["h"].shape[-1:] * 2).draw(rng) / 2, "w"))
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(weight(*arrays["h"].shape[-1:] * 2).draw(rng) / 2, "w")
+        )
     return model, arrays
 
 
 def loop(name, body, *, batch=1, width=32, before="", carried=(), after="y = Identity(last)"):
-    """1,000 rounds that make `t` from the state `s` and the input `xs`. `carried` names one more value at each stage."""
+    """1,000 rounds that make `t` from the state `s` and the input `xs`. `carried` names one more value."""
     state, (first, given, giving, final) = f"float[{batch}, {width}]", [f", {x}" for x in carried] or [""] * 4
     text = f"""g ({state} h, float[1000, {batch}, {width}] xs) => (y) <int64[1] front = {{0}}> {{
         sizes = Shape<end = 1>(xs)  n = Squeeze(sizes)  {before}
@@ -309,7 +313,8 @@ loop("Loop-counted", "k = Constant<value_float = 0.99>()  t = Mul(s, k)", width=
 loop("Loop-gather", f"x = Gather(xs, i)  {_CELL}")
 loop(
     "Loop-slice",
-    f"one = Constant<value_ints = [1]>()  a = Unsqueeze(i, front)  b = Add(a, one)  r = Slice(xs, a, b)  x = Squeeze(r, front)  {_CELL}",
+    f"""one = Constant<value_ints = [1]>()  a = Unsqueeze(i, front)  b = Add(a, one)
+    r = Slice(xs, a, b)  x = Squeeze(r, front)  {_CELL}""",
 )
 loop(
     "Loop-append",
@@ -328,5 +333,6 @@ loop(
 loop(
     "Loop-branch",
     """x = Gather(xs, i)  sum = ReduceSum<keepdims = 0>(x)  zero = Constant<value_float = 0.0>()  c = Less(sum, zero)
-    t = If(c) <then_branch = a () => (float[1, 32] u) { u = Add(s, x) }, else_branch = b () => (float[1, 32] v) { v = Neg(s) }>""",
+    t = If(c) <then_branch = a () => (float[1, 32] u) { u = Add(s, x) },
+               else_branch = b () => (float[1, 32] v) { v = Neg(s) }>""",
 )

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 
 import castiron
+from castiron.compiler.targets.cpu.target import CpuTarget
 from tests.compiler.graph.running import assert_same, loaded
 from tests.compiler.targets.cpu.small_models import Compiled, model_of, normal
 
@@ -34,7 +35,7 @@ def check(model, calls, folder, device="cpu", **options):
 
 
 def cell_calls():
-    """Within one stretch, over several, and with a batch that is left to the host."""
+    """Within one stretch, over several of a GPU's, and with a batch that is left to the host."""
     return [{"h": normal(RNG, b, 40), "xs": normal(RNG, t, b, 40)} for t, b in ((1, 1), (5, 3), (700, 2), (3, 200))]
 
 
@@ -55,6 +56,16 @@ def test_states_that_swap_and_a_condition_that_ends_the_loop(tmp_path):
 def test_without_optimisation_the_host_runs_each_round(tmp_path):
     check(SWAPPING, swapping_calls()[:2], tmp_path, optimize=False, dump=tmp_path / "dump")
     assert "Output" not in (tmp_path / "dump" / "stages.txt").read_text()
+
+
+def test_a_counted_loop_of_several_stretches(tmp_path, monkeypatch):
+    monkeypatch.setattr(CpuTarget, "longest_kernel", 100)
+    graph = """g (int64 trips, int64 x) => (last, sums) {
+        last, sums = Loop<body = round (int64 i, bool go, s) => (on, t, y) {
+        on = Identity(go)  t = Add(s, i)  y = Identity(t) }>(trips, "", x) }"""
+    last, sums = Compiled(tmp_path, model_of(graph)).run(trips=1001, x=0)
+    np.testing.assert_array_equal(sums, np.arange(1001).cumsum())
+    assert last == sums[-1]
 
 
 def test_no_rounds(tmp_path):
@@ -87,9 +98,30 @@ def test_a_branch_and_a_scatter_join_the_kernel(tmp_path):
     assert (tmp_path / "dump" / "stages.txt").read_text().count("  stage ") == 1
 
 
+@pytest.mark.parametrize(
+    ("first", "body", "is_in_kernel"),
+    [
+        ("SequenceEmpty()", "t = Neg(s)  longer = SequenceInsert(list, t)", True),
+        ("SequenceEmpty()", "t = Concat<axis = 0>(s, one)  longer = SequenceInsert(list, t)", False),
+        ("SequenceConstruct(x)", "t = Neg(s)  longer = SequenceInsert(list, t)", False),
+        ("SequenceEmpty()", "t = Neg(s)  z = Constant<value_int = 0>()  longer = SequenceInsert(list, t, z)", False),
+        ("SequenceEmpty()", "longer = SequenceInsert(list, s)  u = SequenceAt(longer, i)  t = Neg(u)", False),
+    ],
+)
+def test_a_list_that_is_only_appended_to(tmp_path, first, body, is_in_kernel):
+    model = model_of(f"""g (int64 trips, float[n] x) => (seq(float) all) <float[1] one = {{1}}> {{
+        first = {first}
+        last, all = Loop<body = round (int64 i, bool go, s, list) => (on, t, longer) {{
+            on = Identity(go)  {body} }}>(trips, "", x, first) }}""")
+    calls = [{"trips": np.array(trips), "x": normal(RNG, n)} for trips, n in ((0, 2), (1, 2), (4, 3), (4, 99999))]
+    check(model, calls, tmp_path, dump=tmp_path / "dump")
+    assert ("stage 0  # Loop node" in (tmp_path / "dump" / "stages.txt").read_text()) == is_in_kernel
+
+
 def test_a_branch_that_could_fail_runs_only_when_it_is_taken(tmp_path):
     body = """two = Constant<value_int = 2>()  is_early = Less(i, two)
-        t = If(is_early) <then_branch = a () => (v) { v = Gather(table, i) }, else_branch = b () => (w) { w = Neg(s) }>"""
+        t = If(is_early) <then_branch = a () => (v) { v = Gather(table, i) },
+                          else_branch = b () => (w) { w = Neg(s) }>"""
     table = normal(RNG, 2, 4)
     compiled = Compiled(tmp_path, counted(body, inputs=", float[2, 4] table"))
     assert_same(compiled.run(trips=5, x=table[0], table=table), -table[1])
@@ -98,7 +130,9 @@ def test_a_branch_that_could_fail_runs_only_when_it_is_taken(tmp_path):
 def test_a_state_that_grows_by_broadcasting_is_left_to_the_host(tmp_path):
     compiled = Compiled(tmp_path, counted("t = Add(s, step)", "n", ", float[m] step"))
     for size in (1, 3):
-        assert_same(compiled.run(trips=4, x=np.ones(size, np.float32), step=np.float32([1, 2, 3])), np.float32([5, 9, 13]))
+        assert_same(
+            compiled.run(trips=4, x=np.ones(size, np.float32), step=np.float32([1, 2, 3])), np.float32([5, 9, 13])
+        )
 
 
 def test_a_round_that_would_fail_fails_only_if_it_runs(tmp_path):

@@ -187,6 +187,7 @@ class Iteration:
     carried: Sequence[Item]
     rows: Sequence[Item] = ()  # each is added to a result of its own
     proceed: Tensor | None = None  # one boolean, unless only the number of trips ends the loop
+    listed: int = 0  # how many of the last rows are collected in sequences, and not stacked
 
 
 def counter_below(scope: Scope, trips: Expr | None) -> Symbol:
@@ -200,10 +201,8 @@ def loop(
     initial: Sequence[Item],
     body: Callable[[Expr, list[Item]], Iteration],
     name: str | None = "loop",
-    *,
-    stacks: bool = True,
 ) -> tuple[list[Item], list[Item]]:
-    """The last of the carried values, and the rows: stacked, or else as sequences. `trips` must not be negative.
+    """The last of the carried values, and the rows. `trips` must not be negative.
 
     The body is lowered for the initial shapes, and again with less known of them until it keeps what it was given.
     The node remembers the outcome under `name`, if there is one.
@@ -246,7 +245,7 @@ def loop(
             node.fail(f"its body gives {row} for each iteration, where a tensor is needed")
         collected.append(
             _stacked(scope, slot, row, count)
-            if stacks
+            if len(collected) < len(rows) - step.listed
             else Container(slot, ("sequence",), row.dtype, row.shapes, count)
         )
     return [item_in(scope, slot, known) for slot, known in zip(results, types, strict=False)], collected

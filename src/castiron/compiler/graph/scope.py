@@ -58,6 +58,7 @@ class Scope:
         self.slots: dict[Tensor, Slot] = {}
         self.homes: dict[Tensor, tuple[Block, ...]] = {}  # in program order, with the blocks around each
         self.fuses = True  # whether a lowering may put several nodes into one kernel
+        self.longest_kernel = 1  # the steps that the targets allow one kernel to take for a loop
         self.is_in_kernel = False  # while a loop's body is tried as part of a kernel, where the host cannot branch
         self.source = ""  # the node that is being lowered
         self.broadcasts: dict[Expr, frozenset[Expr]] = {}  # the sizes that met to give a size

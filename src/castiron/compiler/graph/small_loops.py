@@ -13,7 +13,7 @@ from castiron.compiler import symbolic
 from castiron.compiler.graph import flow
 from castiron.compiler.graph.flow import Iteration, Results
 from castiron.compiler.graph.node import Node
-from castiron.compiler.graph.scope import Item, Scope
+from castiron.compiler.graph.scope import Container, Item, Scope
 from castiron.compiler.host import plan
 from castiron.compiler.host.plan import Block
 from castiron.compiler.kernel_ir import formats
@@ -34,7 +34,7 @@ Body: TypeAlias = Callable[[Expr, list[Item]], Iteration]
 MOST_TENSORS: Final = 96  # a kernel's operands are limited
 # Beyond this a round takes so many microseconds that it gains more from tiles, fusion and threads than the host costs.
 _MOST_STEPS: Final = 6000
-_STRETCH_STEPS: Final = 40_000  # lavapipe allows a shader 65,535
+_OPEN_STRETCH: Final = 40_000  # steps, for a loop that may end at any time, since all of its rows need room beforehand
 
 
 class _NeedsHostError(Exception):
@@ -52,7 +52,7 @@ def loop(
 
     try:
         one_round = _lowered(node, trips, initial, body)
-    except (_NeedsHostError, CompileError):  # the host may get by, since it need not compile a branch that it never takes
+    except (_NeedsHostError, CompileError):  # The host need not compile a branch that it never takes.
         results = on_host()
     else:
         fits = symbolic.all_of((symbolic.at_least(_MOST_STEPS, one_round.steps), one_round.keeps_shapes))
@@ -66,7 +66,7 @@ class _Round:
     """A body as tensors alone. They read `states` and `counter`, which only a kernel's own loop gives a meaning."""
 
     def __init__(self, scope: Scope, counter: Symbol, states: list[Tensor], step: Iteration, block: Block) -> None:
-        self.counter, self.checks = counter, block.steps
+        self.counter, self.checks, self.listed = counter, block.steps, step.listed
         self.following, self.rows = _tensors(step.carried), _tensors(step.rows)
         known = step.proceed and folding.known_element(step.proceed, ())
         self.proceed = None if known and known.value == 1 and not known.assumptions else step.proceed
@@ -174,7 +174,21 @@ def _is_check(step: plan.Step, counter: Symbol) -> bool:
 
 
 def _in_kernels(node: Node, trips: Expr | None, start: Expr, initial: Sequence[Item], one_round: _Round) -> Results:
-    scope, length = node.scope, symbolic.maximum(_STRETCH_STEPS // one_round.steps, 1)
+    results = _in_stretches(node, trips, start, initial, one_round)
+    for position in range(len(results) - one_round.listed, len(results)):
+        (rows,) = _tensors([results[position]])
+        split = partial(flow.call, node.scope, "sequence_split", rows, 1, 0, 0)
+        results[position] = Container(split, ("sequence",), rows.dtype, (rows.shape[1:],), rows.shape[0])
+    return results
+
+
+def _in_stretches(
+    node: Node, trips: Expr | None, start: Expr, initial: Sequence[Item], one_round: _Round
+) -> list[Item]:
+    scope, is_open = node.scope, trips is None or one_round.proceed is not None
+    scope.source = node.where
+    steps = min(scope.longest_kernel, _OPEN_STRETCH) if is_open else scope.longest_kernel
+    length = symbolic.maximum(steps // one_round.steps, 1)
 
     def stretch(number: Expr, states: list[Item]) -> Iteration:
         first = number * length
@@ -182,18 +196,18 @@ def _in_kernels(node: Node, trips: Expr | None, start: Expr, initial: Sequence[I
         scope.block.steps += one_round.checks
         last, rows, progress = one_round.stretch(states, first, count)
         if one_round.proceed is None:
-            return Iteration(last, rows)
+            return Iteration(last, rows, listed=len(rows))
         done, proceeds = scope.integers(progress, node.where, low=0)
         filled = [views.view(x, (done, *x.shape[1:]), list) for x in rows]
-        return Iteration(last, filled, views.vector([symbolic.unequal(proceeds, 0)], DType.bool, ()))
+        return Iteration(last, filled, views.vector([symbolic.unequal(proceeds, 0)], DType.bool, ()), len(rows))
 
     if start == 1 and trips is not None and trips.low > 0 and trips.high <= length.low:
         only = stretch(ZERO, list(initial))
         return [*only.carried, *only.rows]
     # Not by rounding up, which would overflow for the largest integer, as exporters write for no limit.
     stretches = None if trips is None else trips // length + symbolic.unequal(trips % length, 0)
-    last, parts = flow.loop(node, stretches, start, initial, stretch, None, stacks=False)
-    total = symbolic.select(start, trips, 0) if trips is not None and one_round.proceed is None else None
+    last, parts = flow.loop(node, stretches, start, initial, stretch, None)
+    total = symbolic.select(start, trips, 0) if trips is not None and not is_open else None
     for row, sequence in zip(one_round.rows, parts, strict=True):
         never_empty = flow.call(scope, "sequence_insert", sequence, views.filled(row.dtype, (0, *row.shape), 0), 0)
         joined = flow.call(scope, "sequence_concat", never_empty, 0, 0)

@@ -9,7 +9,7 @@ from castiron.compiler import symbolic
 from castiron.compiler.kernel_ir.arithmetic import INDEX
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.fusion import Element, KernelBuilder
-from castiron.compiler.kernels.indexing import Index
+from castiron.compiler.kernels.indexing import Index, unflatten
 from castiron.compiler.kernels.layout import full_index, long_shape
 from castiron.compiler.kernels.procedure import Output, Phase
 from castiron.compiler.kernels.tensor import Pointwise, Reduction, Tensor
@@ -23,6 +23,9 @@ _UNKNOWN: Final = expr(1 << 20)  # rounds of a loop that data may prolong
 def _in_vectors(b: KernelBuilder, shape: Sequence[Size], body: Callable[[Index], None]) -> None:
     if not shape:
         body(())
+        return
+    if expr(shape[-1]).high < _LANES:  # such rows would leave most lanes idle
+        b.for_each(symbolic.product(shape), lambda i: body(unflatten(i, shape)))
         return
     with b.loops(shape[:-1]) as outer:
         b.for_each(shape[-1], lambda i: body((*outer, i)))

@@ -9,7 +9,7 @@ from castiron.compiler import symbolic
 from castiron.compiler.graph import flow, small_loops
 from castiron.compiler.graph.flow import Iteration, Results
 from castiron.compiler.graph.node import Node
-from castiron.compiler.graph.scope import Item
+from castiron.compiler.graph.scope import Container, Item
 from castiron.compiler.kernels import folding, views
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.ops.registry import lowering
@@ -56,7 +56,7 @@ def if_(node: Node, condition: Tensor) -> Results:
     # Exporters guard code with tests of sizes, and what a guard keeps out need not make sense.
     known = folding.known_element(node.scalar(condition), ())
     then, otherwise = partial(side, "then_branch"), partial(side, "else_branch")
-    if node.scope.is_in_kernel and (known is None or symbolic.expr(known.value).constant is None):
+    if node.scope.is_in_kernel and (known is None or known.value not in (0, 1)):
         return small_loops.either(node, node.scalar(_condition(node, condition)), then, otherwise)
     return flow.branch(node, _truth(node, condition), then, otherwise, may_fail=known is not None)
 
@@ -88,12 +88,35 @@ def _hands_on(body: ir.Graph, input_: int, output: int) -> bool:
     )
 
 
+def _collects(body: ir.Graph, initial: Item, input_: int, output: int) -> bool:
+    """Whether this is an empty sequence to which the body appends one tensor, and which it does not look at."""
+    if not isinstance(initial, Container) or initial.kinds != ("sequence",) or initial.length != 0:
+        return False
+    given, longer = body.inputs[input_], body.outputs[output]
+    if (insert := longer.producer()) is None or (insert.domain, insert.op_type) != ("", "SequenceInsert"):
+        return False
+    is_unseen = len(given.uses()) == 1 and not given.is_graph_output() and not longer.uses()
+    return (
+        is_unseen and insert.inputs[0] is given and not any(insert.inputs[2:]) and list(body.outputs).count(longer) == 1
+    )
+
+
+def _appended(sequence: Item) -> Item:
+    assert isinstance(sequence, Container)
+    item = sequence.element(symbolic.ZERO)
+    assert item is not None
+    return item
+
+
 class _Carried:
     """Keeps the values that never change out of the loop, so that weights stay constants."""
 
     def __init__(self, body: ir.Graph, initial: Sequence[Item], first_input: int, first_output: int) -> None:
         self._initial = initial
-        self._changing = [i for i in range(len(initial)) if not _hands_on(body, first_input + i, first_output + i)]
+        changing = [i for i in range(len(initial)) if not _hands_on(body, first_input + i, first_output + i)]
+        # The body sees these empty in each round, and what it appends is collected as a scan output's rows are.
+        self.lists = [i for i in changing if _collects(body, initial[i], first_input + i, first_output + i)]
+        self._changing = [i for i in changing if i not in self.lists]
 
     def changing(self, values: Sequence[Item]) -> list[Item]:
         return [values[i] for i in self._changing]
@@ -116,13 +139,14 @@ def loop(node: Node, trips: Tensor | None = None, condition: Tensor | None = Non
     def iteration(counter: Expr, values: list[Item]) -> Iteration:
         control = views.vector([counter], shape=counter_shape), views.filled(DType.bool, condition_shape, 1)
         proceed, *results = node.lower_graph(body, [*control, *carried.all(values)])
-        return Iteration(carried.changing(results), [results[i] for i in scans], _condition(node, proceed))
+        rows = [*(results[i] for i in scans), *(_appended(results[i]) for i in carried.lists)]
+        return Iteration(carried.changing(results), rows, _condition(node, proceed), len(carried.lists))
 
     limit = None if trips is None else symbolic.maximum(node.integer(trips), 0)
     start = symbolic.ONE if condition is None else _truth(node, condition)
     last, stacked = _looping(body)(node, limit, start, carried.changing(initial), iteration)
-    by_position = dict(zip(scans, stacked, strict=True))
-    return [*carried.all(last), *map(by_position.get, range(count, len(node.onnx.outputs)))]
+    by_position = dict(enumerate(carried.all(last))) | dict(zip([*scans, *carried.lists], stacked, strict=True))
+    return list(map(by_position.get, range(len(node.onnx.outputs))))
 
 
 @lowering("Scan")

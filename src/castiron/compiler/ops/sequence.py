@@ -194,9 +194,10 @@ def sequence_map(node: Node, first: Container, *others: Item) -> Results:
 
     def iteration(position: Expr, _: list[Item]) -> Iteration:
         items = [_at(node, x, position) if isinstance(x, Container) and x in sequences else x for x in inputs]
-        return Iteration([], node.lower_graph(body, items))
+        rows = node.lower_graph(body, items)
+        return Iteration([], rows, listed=len(rows))
 
-    return flow.loop(node, length, symbolic.ONE, [], iteration, stacks=False)[1]
+    return flow.loop(node, length, symbolic.ONE, [], iteration)[1]
 
 
 @lowering("Optional")

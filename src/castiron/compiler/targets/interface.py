@@ -37,6 +37,7 @@ class Target(ABC):
     grows_state_in_place = False
     packs_arena = False  # whether temporaries may overlap in part; Vulkan's driver tells them apart by their starts
     has_profile = False  # whether its runtime times each command, and so wants to know each one's work
+    longest_kernel = 1 << 24  # steps of a model's loop, which take a few hundredths of a second that nothing interrupts
     largest_buffer = INT64_MAX  # bytes of constants
 
     def variants(self, runs: Sequence[Run]) -> Sequence["Target"]:

@@ -34,6 +34,7 @@ class VulkanTarget(Target):
     strip: bool
 
     name = spirv.TARGET
+    longest_kernel = 40_000  # lavapipe ends a shader's loops after 65,535 rounds
     largest_buffer = 2**30  # what every device can allocate at once
 
     def layouts(self, stage: Stage, key: StageKey, run: Run, blobs: Blobs) -> Mapping[Tensor, Blob]:
