@@ -267,10 +267,10 @@ def test_random_seeds_follow_the_seed():
 
 
 def test_a_built_module_without_a_temporary_folder(tmp_path, monkeypatch):
-    builder = castiron.ExecBuilder()
+    builder = ExecBuilder()
     with builder.function("main", 1):
         builder.emit_ret(builder.r(0))
     module = builder.get()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
-    with pytest.raises(castiron.LoadError, match="TMPDIR"):
-        castiron.VirtualMachine(module)
+    with pytest.raises(LoadError, match="TMPDIR"):
+        VirtualMachine(module)
