@@ -1,6 +1,8 @@
 """castiron compile"""
 
+import atexit
 import contextlib
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -97,6 +99,7 @@ def command(source: Path, path: Path | None, outputs: Sequence[str], as_json: bo
       castiron compile model.onnx -o fast.iron --target host --dims batch=1
       castiron compile decoder.onnx --state 'present.*=past_key_values.*'
     """
+    atexit.register(gc.freeze)  # or the exit would spend a tenth of the time on taking the compiler's objects apart
     path = path or source.parent / f"{source.stem}.iron"
     console = Console(stderr=True)
     began = time.perf_counter()

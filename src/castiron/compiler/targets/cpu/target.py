@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import Final
+from weakref import WeakKeyDictionary
 
 from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernel_ir.builder import NotVectorizableError
@@ -46,7 +48,7 @@ from castiron.format.levels import Level
 from castiron.format.native import EntryPoint, Variant
 
 # The routines recur from model to model.
-_routine_module = lru_cache(128)(emit.routine_module)
+_routine_modules: Final = WeakKeyDictionary[Function, str]()
 _object_of = lru_cache(128)(compile_object)
 
 
@@ -188,7 +190,8 @@ class CpuTarget(Target):
                 translate(name, body + emit.entry_point(name, kernel))
                 for name, routine in routines([kernel]).items():
                     if name not in modules:
-                        translate(name, _routine_module(routine))
+                        _routine_modules[routine] = _routine_modules.get(routine) or emit.routine_module(routine)
+                        translate(name, _routine_modules[routine])
         dump(f"{level.name}.kernels.txt", lambda: "\n\n".join(name + kernel.text for name, kernel in kernels.items()))
         dump(f"{level.name}.ll", lambda: "\n".join(modules.values()))
 

@@ -1,9 +1,11 @@
 """The builder of one CPU kernel."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from castiron.compiler.kernel_ir.arithmetic import INDEX
-from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernel_ir.ir import Function, Instruction, Value, walk, without_dead_code
 from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.tensor import Tensor
 from castiron.compiler.symbolic import INT64_MAX, Expr, Size, expr, minimum, product, total, unequal
@@ -12,6 +14,7 @@ from castiron.compiler.targets.cpu import byte_vectors
 from castiron.compiler.targets.stage_builder import Job, StageBuilder
 from castiron.format.dtypes import DType
 from castiron.format.levels import Level
+from castiron.format.native import Fault
 
 
 class Task(StageBuilder):
@@ -47,6 +50,34 @@ class Task(StageBuilder):
         )
         term = self._chain("mul", [self._expand(each) for each in (inner.expr, slope) if each != 1])
         return self._chain("add", [term, *(self._expand(each) for each in (rest, constant) if each != 0)])
+    @contextmanager
+    def rarely(self, name: str) -> Iterator[None]:
+        """Makes a routine of a block that seldom runs. Its sizes become arguments, so many kernels can share it.
+
+        The block may not take scratch memory, nor use a variable or an offset pointer from outside.
+        """
+        body: list[Instruction] = []
+        with self._inside(body):
+            self._known.clear()  # so that the code does not depend on what the kernel has computed before
+            yield
+        body, parameters = without_dead_code(body, set()), dict[Value, Value]()
+        own = {each.result for each in walk(body)}
+
+        def inside(value: Value) -> Value:
+            is_size = value.dtype in (INDEX, DType.uint64) and value.lanes == 1 and value.constant != 0
+            if value in own or (value.constant is not None and not is_size):
+                return value
+            assert value.producer is None or value.producer.op not in ("offset", "variable")
+            return parameters.setdefault(value, Value(self, value.dtype, value.lanes, is_pointer=value.is_pointer))
+
+        faults: tuple[Fault, ...] = ()
+        for each in walk(body):
+            assert each.op != "scratch"
+            each.operands = tuple(map(inside, each.operands))
+            faults = tuple(self.faults) if each.op == "check" else faults
+        routine = Function("", list(parameters.values()), body, faults)
+        routine.name = f"{name}_{hashlib.sha256(routine.text.encode()).hexdigest()[:16]}"
+        self.call(routine, *parameters)
 
     def for_each_interleaved(
         self, ways: int, extent: Size, body: Callable[[Expr], object], first: Size = 0, count: Size | None = None

@@ -62,12 +62,14 @@ def multiply(
 ) -> None:
     """sums (+)= left @ right, for `size` rows and panels: at least 1, and at most the tile's."""
     lines_ahead = 0 if ahead is None else 2 if ahead.is_urgent and right.packing is micro.right else 1
+    # Weights mostly have an even number of steps, and a routine without a last odd one is a quarter smaller.
+    grain = 2 * micro.depth if ahead and symbolic.expr(left.length) % (2 * micro.depth) == 0 else 1
     ahead = ahead or Ahead(right.panels, 0, 0)
     for heights, panels in cases(b, tile, size):
         b.call(
-            _routine(b.level, micro, heights, panels, right.packing, left.segments != 1, lines_ahead),
+            _routine(b.level, micro, heights, panels, right.packing, left.segments != 1, lines_ahead, grain),
             *(left.base, left.rows, right.panels, sums.start, ahead.panels),
-            *(size[0], left.length, left.segments, left.segment_stride),
+            *(size[0], left.length // grain, left.segments, left.segment_stride),
             *(right.stride, sums.stride, sums.accumulate, ahead.stride, ahead.step),
         )
 
@@ -108,7 +110,9 @@ def _routine(
     packing: Packing,
     is_segmented: bool,
     lines_ahead: int,
+    grain: int,
 ) -> Function:
+    """It takes the rows' length in units of `grain`."""
     b = Builder()
     b.converts_half = level.converts_half
     types = (micro.left, INDEX, *[micro.accumulator] * 3)
@@ -116,14 +120,14 @@ def _routine(
     height, length, segments, segment_stride, stride, result_stride, accumulate, ahead_stride, ahead_step = (
         b.index(b.parameter(("size", position)), below=INT64_MAX) for position in range(9)
     )
-    left = Left(base, rows, length, segments if is_segmented else 1, segment_stride)
+    left = Left(base, rows, length * grain, segments if is_segmented else 1, segment_stride)
     right, ahead = Right(weights, stride, packing), Ahead(upcoming, ahead_stride, ahead_step)
     for count in heights:
         with b.when(symbolic.equal(height, count)):
             registers = Registers(b, level, micro, Tile(count, panels), packing)
             registers.multiply(left, right, ahead, lines_ahead)
             registers.store(Sums(result, result_stride, accumulate))
-    kind = f"{packing.name}{'_segmented' * is_segmented}_ahead{lines_ahead}"
+    kind = f"{packing.name}{'_segmented' * is_segmented}{'_even' * (grain > 1)}_ahead{lines_ahead}"
     return b.finish(f"tile_{heights.start}to{heights.stop - 1}x{panels * PANEL}_{kind}")
 
 

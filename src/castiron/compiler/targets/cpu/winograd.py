@@ -217,7 +217,7 @@ class WinogradKernel(Patches):
         with part.column_tiles() as column_tile:
             self._multiply(column_tile, part.rows, row_offsets)
             with b.loop(part.rows.count) as slot:
-                with b.when(b.load(has_huge, slot).ne(0)):
+                with b.when(b.load(has_huge, slot).ne(0)), b.rarely("plain_results"):
                     self._plain_results(column_tile, slot)
                 with b.otherwise():
                     self.transform_sums(column_tile, slot)

@@ -26,8 +26,8 @@ _GLOBAL: Final = re.compile(
 
 # The code comes vectorised, with its loops in shape (see loops.py). LLVM's own pipelines would take four times as long.
 _PASSES: Final = ("AlwaysInliner", "GlobalDCE", "SROA", "InstCombine", "SimplifyCFG")
-# Routines are written instruction by instruction, and InstCombine would only make their loops need more registers.
-_ROUTINE_PASSES: Final = tuple(name for name in _PASSES if name != "InstCombine")
+# Tiles are written instruction by instruction, and InstCombine would only make their loops need more registers.
+_TILE_PASSES: Final = tuple(name for name in _PASSES if name != "InstCombine")
 
 
 class _Handle(ctypes.c_void_p):
@@ -84,7 +84,7 @@ def _compile(text: str, machine: Any) -> bytes:
         tuning = owned(_QUICK.LLVMPY_CreatePipelineTuningOptions(), "DisposePipelineTuningOptions")
         builder = owned(_QUICK.LLVMPY_CreatePassBuilder(machine, tuning), "DisposePassBuilder")
         passes = owned(_QUICK.LLVMPY_CreateNewModulePassManager(), "DisposeNewModulePassManger")
-        for name in _ROUTINE_PASSES if "define hidden fastcc" in text else _PASSES:
+        for name in _TILE_PASSES if "define hidden fastcc i32 @tile_" in text else _PASSES:
             getattr(_QUICK, f"LLVMPY_module_Add{name}Pass")(passes)
         _SLOW.LLVMPY_RunNewModulePassManager(passes, module, builder)
         emitted = _SLOW.LLVMPY_TargetMachineEmitToMemory(machine, module, 1, ctypes.byref(message))
