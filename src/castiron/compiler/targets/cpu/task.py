@@ -50,6 +50,7 @@ class Task(StageBuilder):
         )
         term = self._chain("mul", [self._expand(each) for each in (inner.expr, slope) if each != 1])
         return self._chain("add", [term, *(self._expand(each) for each in (rest, constant) if each != 0)])
+
     @contextmanager
     def rarely(self, name: str) -> Iterator[None]:
         """Makes a routine of a block that seldom runs. Its sizes become arguments, so many kernels can share it.
