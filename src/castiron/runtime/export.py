@@ -17,6 +17,7 @@ from castiron.runtime.linked import LinkedModule
 UNSET: Final = object()
 """An input that was left out, or a state value whose size the first call decides."""
 _HELD: Final = (Prefix, DeviceTensor)  # what only a state can hold
+_STREAK: Final = 8  # calls with equal shapes, after which a shortcut is likely to repay its making
 
 
 class ModelExport:
@@ -33,6 +34,7 @@ class ModelExport:
         self._ports = self.inputs + self.carried
         self._dtypes: list[object] = []  # found by the first call, since some need ml_dtypes
         self._accepted_shapes: list[tuple[int, ...]] | None = None
+        self._repeats = 0  # of those shapes
 
     def call(self, module: LinkedModule, args: Sequence[object], variables: list[object]) -> tuple[object, ...]:
         """Changes `variables`, also if it fails."""
@@ -41,6 +43,8 @@ class ModelExport:
         return self._call(module, args, variables)
 
     def _call(self, module: LinkedModule, args: Sequence[object], variables: list[object]) -> tuple[object, ...]:
+        if (shortcut := module.shortcuts.get(self._function)) and (replayed := shortcut(args)) is not None:
+            return module.memory.read_back(replayed)
         values: list[Any] = [*args, *[variables[port.state] for port in self.carried]]
         shapes = [
             value.shape
@@ -53,10 +57,17 @@ class ModelExport:
                 variables[port.state] = value
         elif shapes != self._accepted_shapes:
             inputs.match_shapes(self._ports, values)
-            self._accepted_shapes = shapes
+            self._accepted_shapes, self._repeats = shapes, 0
+        else:
+            self._repeats += 1
         results = Invocation(module, variables).run(self._function, values[: len(args)])
         if type(results) is not tuple or len(results) != len(self.outputs):
             raise damaged(f"export {self.name!r} does not return its outputs")
+        if self._repeats == _STREAK and len(shapes) == len(values) and module.on_cpu and not variables:
+            from castiron.runtime.shortcut import shortcut_for  # a single call starts without it
+
+            if shortcut := shortcut_for(module, self._function, values):
+                module.shortcuts[self._function] = shortcut
         return module.memory.read_back(results)
 
     def _convert(self, module: LinkedModule, given: list[object]) -> list[object]:

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from castiron.errors import LoadError, RunError
@@ -22,6 +22,8 @@ from castiron.runtime.interpreter.invocation import Invocation, LoadedModule
 from castiron.runtime.interpreter.values import CONVERSIONS
 
 Imports = Mapping[str, Callable[..., object]]
+Shortcut = Callable[[Sequence[object]], tuple[object, ...] | None]
+"""Gives an export's results, or None for arguments that it does not serve."""
 
 
 class LinkedModule(LoadedModule):
@@ -45,6 +47,7 @@ class LinkedModule(LoadedModule):
         self.target: str | None = None
         self.executable: Executable | None = None
         self.command_lists: dict[int, StoredCommandList] = {}
+        self.shortcuts: dict[int, Shortcut] = {}  # by their functions
         self.on_cpu = device == "cpu"
         callables = _link_imports(program, imports or {}, imports_option, self.on_cpu)
         if not self.on_cpu:

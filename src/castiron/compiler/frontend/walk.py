@@ -47,6 +47,9 @@ class Walker:
         given = dict(zip(inputs, map(dimensions.bind, ports, slots), strict=True))
         self.scope.record(given.values())
         results = self.lower_graph(graph, [], outer=ChainMap(given), opsets=model.opset_imports)
+        for item in results:
+            if isinstance(item, Tensor):
+                self.scope.slot_of(item)  # one run computes them all, before the host makes strings or maps of any
         self.scope.root.results = tuple(strings.for_host(self.scope, item) for item in results)
         output_ports = tuple(map(dimensions.output_port, graph.outputs, results))
         return Export(name, ports, slots, output_ports, self.scope.root, dict(model.metadata_props), self.scope.strings)

@@ -70,7 +70,7 @@ def check(nodes, feeds, *more_feeds, opset=3, tolerance=1e-5, target="host", **c
     """Many nodes share one model, since compiling is what takes time."""
     model = model_of(nodes, feeds, opset, **constants)
     session = session_of(model)
-    with loaded(model, target) as compiled:
+    with loaded(model, target, device="vulkan" if target == "vulkan" else "cpu") as compiled:
         for each in (feeds, *more_feeds):
             for (name, ours), theirs in zip(compiled.run(each).items(), session.run(None, each), strict=True):
                 node = next(node for node in nodes if name in node.output)

@@ -1,5 +1,7 @@
 """Operators that turn categories and maps into features, and scores into maps."""
 
+from functools import partial
+
 import numpy as np
 
 from castiron.compiler import symbolic
@@ -98,7 +100,9 @@ def zip_map(node: Node, x: Tensor) -> Container:
             x.dtype, (x.shape[0], len(columns)), lambda b, i: source.load(b, (i[0], b.index(order.load(b, i[1:]))))
         )
     kind = next(kind for kind, key in MAP_KEYS.items() if key is labels.dtype)
-    return Container(flow.call(node.scope, "zip_maps", tuple(columns), x), ("sequence", kind), x.dtype, ((),))
+    # The maps are made as late as can be, so that they do not cut the run of kernels in two.
+    node.scope.record([x])
+    return Container(partial(flow.call, node.scope, "zip_maps", tuple(columns), x), ("sequence", kind), x.dtype, ((),))
 
 
 def _entries(node: Node, mapping: Container) -> tuple[Tensor, Tensor]:

@@ -23,7 +23,6 @@ _FLOAT_BITS: Final = 32
 _LEAST_COLUMN_BITS: Final = 8  # a byte is the quickest field to extract
 _WHOLE_VECTOR: Final = 8  # weights; a leaf's are padded to a multiple, so that adding them needs no mask
 _UNEVEN: Final = 4  # levels between a tree's average leaf and its deepest, beyond which stopping early pays
-_EXTRA = 1
 _COMBINE: Final = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
@@ -129,7 +128,7 @@ def _steps(splits: _Splits, levels: list[Array], leaves: int) -> Array:
         mean[level] = 1 + (mean[left] * paths[left] + mean[right] * paths[right]) / both
         paths[level] = np.minimum(both, 2.0**64)  # shared children double them at every level
     height, mean = height[splits.roots], mean[splits.roots]
-    return np.where(height > mean + _UNEVEN, np.round(mean + _EXTRA), height)
+    return np.where(height > mean + _UNEVEN, np.round(mean + 1), height)
 
 
 def _sole_targets(ensemble: Ensemble, splits: _Splits, levels: list[Array]) -> Array:

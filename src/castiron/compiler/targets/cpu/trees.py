@@ -16,13 +16,12 @@ from castiron.compiler.schedule.commands import THREADS
 from castiron.compiler.symbolic import Expr, Size, ceildiv, maximum, minimum
 from castiron.compiler.targets.cpu.task import Task
 
-_WALKS: Final = 8  # each needs a general register
+_WALKS: Final = 10  # each needs a general register
 _SMALL_TREE: Final = 1024  # nodes, which leave room for the keys in the first cache
 _KEYS_FOR_SMALL_TREES: Final = 16 << 10  # bytes
 _KEYS_FOR_LARGE_TREES: Final = 128 << 10  # bytes: more rows share the cost of fetching each tree
 _MOST_ROWS: Final = 1024
 _TASKS_PER_THREAD: Final = 2
-_CHECK = 2
 
 
 class TreeKernel:
@@ -30,12 +29,11 @@ class TreeKernel:
         self._b, self._walk, self._forest = b, walk, walk.forest
         self._trees, self._columns = int(walk.forest.steps.size), walk.keys.columns
         self._targets = int(walk.totals.shape[1])
-        self._stride = max(self._targets, walk.forest.span)
         is_small = int(walk.forest.nodes.size) <= _SMALL_TREE * self._trees
         room = _KEYS_FOR_SMALL_TREES if is_small else _KEYS_FOR_LARGE_TREES
         self._most_groups = max(min(room // (8 * self._columns), _MOST_ROWS) // _WALKS, 1)
         self._keys = b.scratch(INDEX, self._most_groups * _WALKS * self._columns)
-        self._sums = b.scratch(walk.totals.dtype, self._most_groups * _WALKS * self._stride)
+        self._sums = b.scratch(walk.totals.dtype, self._most_groups * _WALKS * self._targets)
 
     def build(self) -> Expr:
         """Gives the number of tasks."""
@@ -48,7 +46,7 @@ class TreeKernel:
         with b.loop(count) as row:
             self._make_keys(first + row, row)
         identity = b.constant(IDENTITIES[self._forest.combiner], totals.dtype)
-        b.for_each(count * self._stride, lambda i: b.store(self._sums, i, identity))
+        b.for_each(count * self._targets, lambda i: b.store(self._sums, i, identity))
         with b.when(b.integer(count) >= _WALKS), b.loop(self._trees) as tree:
             self._rows_through_tree(count // _WALKS, tree)
         with b.loop(count, count // _WALKS * _WALKS) as row:
@@ -57,7 +55,7 @@ class TreeKernel:
             if rest := self._trees % _WALKS:
                 self._row_through_trees(row, self._trees - rest, rest)
         with b.loop(count) as row, b.loop(self._targets) as target:
-            totals.store(b, (first + row, target), b.load(self._sums, row * self._stride + target))
+            totals.store(b, (first + row, target), b.load(self._sums, row * self._targets + target))
         return ceildiv(rows, block)
 
     def _make_keys(self, source: Expr, row: Expr) -> None:
@@ -77,16 +75,16 @@ class TreeKernel:
         steps, target = self._forest.steps.load(b, [tree]), b.index(self._forest.first_targets.load(b, [tree]))
         with b.loop(groups) as group:
             leaves = self._leaves(group * _WALKS, [(i, tree) for i in range(_WALKS)], steps)
-            sums = b.offset(self._sums, group * _WALKS * self._stride + target)
+            sums = b.offset(self._sums, group * _WALKS * self._targets + target)
             for i, leaf in enumerate(leaves):
-                self._add(b.offset(sums, i * self._stride), leaf)
+                self._add(b.offset(sums, i * self._targets), leaf)
 
     def _row_through_trees(self, row: Expr, first: Size, count: int) -> None:
         b, trees = self._b, [first + i for i in range(count)]
         steps = reduce(b.maximum, (self._forest.steps.load(b, [tree]) for tree in trees))
         for tree, leaf in zip(trees, self._leaves(row, [(0, tree) for tree in trees], steps), strict=True):
             target = b.index(self._forest.first_targets.load(b, [tree])) if self._forest.span < self._targets else 0
-            self._add(b.offset(self._sums, row * self._stride + target), leaf)
+            self._add(b.offset(self._sums, row * self._targets + target), leaf)
 
     def _leaves(self, first_row: Expr, walks: Sequence[tuple[int, Size]], steps: Value) -> list[Value]:
         """Each walk is a row, counted from the first, and a tree."""
@@ -104,8 +102,7 @@ class TreeKernel:
         with b.loop(b.index(steps)):
             descend()
         with b.repeat_while(lambda: forest.column(reduce(operator.or_, (word.get() for word in words))).ne(0)):
-            for _ in range(_CHECK):
-                descend()
+            descend()
         return [word.get() for word in words]
 
     def _add(self, sums: Value, leaf: Value) -> None:

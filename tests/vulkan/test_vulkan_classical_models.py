@@ -1,0 +1,19 @@
+"""Trees, strings and maps, with the kernels on a GPU."""
+
+from tests.compiler.ops.ml.against import check, ml
+from tests.compiler.ops.ml.ensembles import regressor, rows
+from tests.compiler.ops.ml.test_numeric_models import X, machine
+from tests.compiler.ops.ml.test_text import TEXTS, text, tokenizer
+
+
+def test_trees():
+    check([regressor(0), regressor(1, 3, "sparse", aggregate_function="MAX")], {"x": rows(99)}, target="vulkan")
+
+
+def test_support_vectors_and_maps():
+    check([machine(3, probabilities=True), ml("ZipMap", classlabels_strings=list("abcde"))], {"x": X}, target="vulkan")
+
+
+def test_text():
+    nodes = [tokenizer(tokenexp=r"\w+"), text("StringConcat", ["x", "x"]), ml("OneHotEncoder", cats_strings=["", ",,"])]
+    check(nodes, {"x": TEXTS}, target="vulkan")
