@@ -15,6 +15,7 @@ import castiron
 from benchmarks.operator_cases import CASES
 
 TURNS = 3
+PAUSE = 0.1  # seconds, in which the other engine's workers stop spinning
 TOLERANCE = 1e-3  # of the largest magnitude, which leaves room for float16 and for ONNX Runtime's own approximations
 
 
@@ -41,11 +42,12 @@ def agree(ours, theirs):
     return np.allclose(ours, theirs, rtol=0, atol=TOLERANCE * np.abs(theirs).max(initial=0))
 
 
-def shortest_times(calls, seconds):
+def shortest_times(calls, seconds, pause):
     """The calls take turns, so that a machine that drifts treats them alike."""
     shortest = [float("inf")] * len(calls)
     for _ in range(TURNS):
         for position, call in enumerate(calls):
+            time.sleep(pause)
             now = time.perf_counter()
             end = now + seconds / TURNS
             while now < end:
@@ -60,7 +62,8 @@ def measure(path, model, feeds, threads, seconds):
     session = peer_session(model, threads)
     with castiron.load(path, threads=threads) as compiled:
         agrees = all(map(agree, compiled.run(feeds).values(), session.run(None, feeds)))
-        return *shortest_times([lambda: compiled.run(feeds), lambda: session.run(None, feeds)], seconds), agrees
+        calls = [lambda: compiled.run(feeds), lambda: session.run(None, feeds)]
+        return *shortest_times(calls, seconds, PAUSE if threads > 1 else 0), agrees
 
 
 def main(argv=None):

@@ -88,19 +88,25 @@ class Ranking:
         def has_room() -> Value:
             return (count.get() + _BLOCK <= b.integer(capacity)) | b.condition(symbolic.equal(capacity, length))
 
+        def collect(side: Expr, first: Expr) -> None:
+            keys, least = b.scratch(dtype, _BLOCK), b.variable(b.constant(most, dtype), b.width)
+
+            def note(i: Expr) -> None:
+                b.store(keys, i - first, key(i))
+                least.set(b.minimum(least.get(), b.where_running(key(i), most)))
+
+            b.for_each(length, note, first, _BLOCK)
+            stop = symbolic.minimum(first + _BLOCK, length)
+            with b.when(b.any(least.get() <= bound.get())), b.loop(stop, first, below=length) as i:
+                # An entry that does not count is overwritten, which saves a branch that nothing could predict.
+                own = b.load(keys, i - first)
+                self.put(side, b.index(count.get(), below=capacity), own, b.integer(i))
+                count.set(count.get() + b.convert(own <= bound.get(), INDEX))
+
         with b.repeat_while(has_blocks):
             side = self.side()
             with b.repeat_while(lambda: has_blocks() & has_room()):
-                first = b.index(next_block.get(), below=blocks) * _BLOCK
-                least = b.variable(b.constant(most, dtype), b.width)
-                b.for_each(
-                    length, lambda i: least.set(b.minimum(least.get(), b.where_running(key(i), most))), first, _BLOCK
-                )
-                stop = symbolic.minimum(first + _BLOCK, length)
-                with b.when(b.any(least.get() <= bound.get())), b.loop(stop, first, below=length) as i:
-                    # An entry that does not count is overwritten, which saves a branch that nothing could predict.
-                    self.put(side, b.index(count.get(), below=capacity), key(i), b.integer(i))
-                    count.set(count.get() + b.convert(key(i) <= bound.get(), INDEX))
+                collect(side, b.index(next_block.get(), below=blocks) * _BLOCK)
                 next_block.set(next_block.get() + 1)
             self.sort(b.index(count.get(), below=self._capacity + 1))
             with b.when(count.get() >= b.integer(wanted)):

@@ -11,6 +11,7 @@ from castiron.compiler.graph.node import Node
 from castiron.compiler.kernel_ir import formats
 from castiron.compiler.kernel_ir.arithmetic import integer_range
 from castiron.compiler.kernel_ir.ir import Value
+from castiron.compiler.kernels import views
 from castiron.compiler.kernels.fusion import KernelBuilder
 from castiron.compiler.kernels.indexing import Index
 from castiron.compiler.kernels.tensor import Pointwise, Tensor
@@ -22,6 +23,7 @@ MOST_TAPS: Final = 64
 """How many elements one interpolated value may read, since the reads are unrolled."""
 
 _FARTHEST: Final = 2**30
+_MANY_CHANNELS: Final = 8
 
 Tap = tuple[Expr, Value]
 """An index along one axis, and its weight."""
@@ -106,6 +108,9 @@ def grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
     if padding != "zeros":
         node.require(symbolic.at_least(symbolic.product(sizes), 1), "the image is empty, so it has no border")
     fold = clamped if padding == "border" else partial(_reflected, about_centres=bool(aligned))
+    channels_last = (0, *range(2, x.rank), 1)
+    if x.shape[1].high >= _MANY_CHANNELS and x.order != channels_last:
+        x = views.copy(x, channels_last)  # so that the lanes of a vector share their taps, and need no gather
 
     def taps(b: KernelBuilder, index: Index, axis: int) -> list[Tap]:
         unit, size = grid.load(b, (index[0], *index[2:], rank - 1 - axis)), sizes[axis]

@@ -62,9 +62,9 @@ def test_long_rows_have_several_totals(tmp_path, length):
 
 @pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (1, 1)])
 def test_running_sums_down_columns(tmp_path, exclusive, reverse):
-    graph = f"""g (int32[2, r, 150] x) => (y) <int64 axis = {{1}}> {{
+    graph = f"""g (int32[2, r, c] x) => (y) <int64 axis = {{1}}> {{
         y = CumSum<exclusive = {exclusive}, reverse = {reverse}>(x, axis) }}"""
     compiled, step = Compiled(tmp_path, model_of(graph)), -1 if reverse else 1
-    for rows in (0, 1, 5, 300):
-        x = np.random.default_rng(4).integers(-9, 9, (2, rows, 150), np.int32)
+    for shape in SHAPES:
+        x = np.random.default_rng(4).integers(-9, 9, (2, *shape), np.int32)
         np.testing.assert_array_equal(compiled.run(x=x), x[:, ::step].cumsum(1)[:, ::step] - exclusive * x)

@@ -137,13 +137,22 @@ def elementwise(b: Task, shape: Sequence[Size], body: Body, work: Size = 1) -> E
 def phase(b: Task, step: Phase, outputs: Sequence[Tensor]) -> Expr:
     b.writes = outputs
     if step.is_light:
-        trace = Accesses(b)
-        step.body(trace, any_index(tuple(map(expr, step.shape))))
-        # A body that walks down columns should use whole lines of the cache.
-        with b.widened(step.shape[-1] if step.shape and any(each.op == "for" for each in trace.body) else 0):
-            return elementwise(b, step.shape, step.body)
+        return _light_phase(b, step)
     step.body(b, unflatten(b.number, step.shape))
     return symbolic.product(step.shape)
+
+
+def _light_phase(b: Task, step: Phase) -> Expr:
+    """A body that walks down columns takes wide vectors if there are enough, to use whole lines of the cache."""
+    trace, wide = Accesses(b), 4 * b.width
+    step.body(trace, any_index(tuple(map(expr, step.shape))))
+    walks = bool(step.shape) and any(each.op == "for" for each in trace.body)
+    is_wide, tasks = symbolic.at_least(step.shape[-1], wide) if walks else symbolic.ZERO, symbolic.ZERO
+    for condition, extent in ((is_wide, wide), (1 - is_wide, 0)):
+        if condition != 0:
+            with b.when(condition), b.widened(extent):
+                tasks += condition * elementwise(b, step.shape, step.body)
+    return tasks
 
 
 def _store_element(b: KernelBuilder, long_index: Index, unit: Unit) -> None:
