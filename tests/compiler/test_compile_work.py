@@ -10,6 +10,7 @@ import pytest
 import castiron
 from castiron.compiler.bytecode import producing
 from castiron.compiler.host.plan import Blob
+from castiron.compiler.symbolic import Expr
 from castiron.compiler.targets.cpu import target
 from castiron.format.dtypes import DType
 from tests.sources import parse
@@ -79,6 +80,17 @@ def test_no_thread_stays_and_the_collector_is_as_it_was(tmp_path, was_collecting
     assert is_collecting == was_collecting
     assert set(threading.enumerate()) <= threads
     assert (tmp_path / "model.iron").exists() != is_interrupted
+
+
+def test_a_compile_s_expressions_do_not_stay(tmp_path):
+    def count():
+        gc.collect()
+        return sum(type(each) is Expr for each in gc.get_objects())
+
+    castiron.compile(parse(RELU), tmp_path / "model.iron", target="host")
+    before = count()
+    castiron.compile(parse(RELU.replace("[n]", "[n, 37, 41]")), tmp_path / "model.iron", target="host")
+    assert count() <= before + 10
 
 
 def test_constants_come_in_order_and_few_are_made_ahead(monkeypatch):

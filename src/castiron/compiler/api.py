@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Final, Literal
 
+from castiron.compiler import symbolic
 from castiron.compiler.collector import collector_paused
 from castiron.compiler.driver import Settings, compile_models
 from castiron.compiler.frontend.output_slices import slice_outputs
@@ -81,7 +82,10 @@ def compile(
     output_files.limit_readers(model_paths)
     output_files.protect([Path(kernel.path) for kernel in (kernels or {}).values()], "one of its kernels")
     output_files.protect_other_models()
-    output_files.save(compile_models(models, settings, output_files.write_dump, report))
+    try:
+        output_files.save(compile_models(models, settings, output_files.write_dump, report))
+    finally:
+        symbolic.forget()
 
 
 def _paths_among(sources: Iterable[Source]) -> list[Path]:

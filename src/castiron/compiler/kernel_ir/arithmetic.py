@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, Final
 
 import numpy as np
@@ -48,13 +48,13 @@ def integer_range(dtype: DType) -> tuple[int, int]:
     return (0, 2**dtype.bits - 1) if dtype.kind == "u" else (-(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1) - 1)
 
 
-@lru_cache(symbolic.REMEMBERED)
+@symbolic.remembered
 def _rounded(double: bytes, dtype: DType) -> float:
     """It takes the number's bytes, since 0.0 and -0.0 are equal as keys."""
     return float(compute("convert", dtype, np.frombuffer(double)[0]))
 
 
-@lru_cache(symbolic.REMEMBERED)
+@symbolic.remembered
 def _wrapped(number: int, dtype: DType) -> tuple[int, Expr]:
     low, high = integer_range(dtype)
     wrapped = (number - low) % (high - low + 1) + low

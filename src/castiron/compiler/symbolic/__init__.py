@@ -21,7 +21,6 @@ from castiron.compiler.symbolic.expressions import (
     INT64_MAX,
     INT64_MIN,
     ONE,
-    REMEMBERED,
     ZERO,
     Atom,
     Expr,
@@ -41,13 +40,13 @@ from castiron.compiler.symbolic.expressions import (
     total,
 )
 from castiron.compiler.symbolic.magnitudes import LONGEST_AXIS, operands_in, stays_in_64_bits
+from castiron.compiler.symbolic.memory import forget, remembered
 
 __all__ = [
     "INT64_MAX",
     "INT64_MIN",
     "LONGEST_AXIS",
     "ONE",
-    "REMEMBERED",
     "ZERO",
     "Atom",
     "Expr",
@@ -62,12 +61,14 @@ __all__ = [
     "clamp",
     "equal",
     "expr",
+    "forget",
     "is_nonnegative",
     "less",
     "maximum",
     "minimum",
     "operands_in",
     "product",
+    "remembered",
     "select",
     "stays_in_64_bits",
     "step_range",

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
 
 from castiron.compiler.symbolic.expressions import (
     ONE,
-    REMEMBERED,
     ZERO,
     Atom,
     Expr,
@@ -19,6 +17,7 @@ from castiron.compiler.symbolic.expressions import (
     maximum,
     minimum,
 )
+from castiron.compiler.symbolic.memory import remembered
 
 
 def clamp(value: Size, low: Size, high: Size) -> Expr:
@@ -51,7 +50,7 @@ def within(value: Size, limit: Size) -> Expr:
     return all_of((at_least(value, 0), less(value, limit)))
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def without_remainders(value: Expr) -> Expr:
     """Cancels x // n * n + x % n, which is what a reshape of contiguous memory comes to."""
 

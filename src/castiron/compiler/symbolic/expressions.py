@@ -9,8 +9,10 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, reduce
 from typing import Final, Literal, TypeAlias, TypeVar
+
+from castiron.compiler.symbolic.memory import remembered
 
 INT64_MIN: Final = -(2**63)
 INT64_MAX: Final = 2**63 - 1
@@ -20,7 +22,6 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 
 _LARGEST_MERGED: Final = 1 << 31  # divisor that may be rewritten, which keeps its numerator within 64 bits
 _NO_SYMBOLS: Final[frozenset[Symbol]] = frozenset()
-REMEMBERED: Final = 1 << 14  # results of each operation: a model's layers ask the same questions over and over
 
 
 class Atom:
@@ -70,7 +71,7 @@ def _intern(atom: _AtomT, key: str, low: int, high: int) -> _AtomT:
     return known
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def symbol(name: str, low: int = 0, high: int = INT64_MAX, extent: Expr | None = None) -> Symbol:
     atom = Symbol()
     atom.name, atom.extent, atom.symbols = name, extent, frozenset((atom,))
@@ -216,7 +217,7 @@ def expr(value: Size) -> Expr:
     return value if isinstance(value, Expr) else _number(operator.index(value))
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def _number(value: int) -> Expr:
     return Expr((((), value),) if value else ())
 
@@ -235,13 +236,13 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Expr:
     return Expr(tuple(kept))
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def _add(a: Expr, b: Size) -> Expr:
     b = expr(b)
     return _collect(a.terms + b.terms) if a.terms and b.terms else a if a.terms else b
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def _multiply(a: Expr, b: Size) -> Expr:
     b = expr(b)
     if a.constant is not None:
@@ -260,7 +261,7 @@ def product(values: Iterable[Size]) -> Expr:
     return reduce(operator.mul, values, ONE)
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def _split(value: Expr, monomial: Monomial, factor: int) -> tuple[Expr, Expr]:
     """(quotient, rest): the terms that factor * monomial divides, so divided, and the others."""
     quotient, rest = [], []
@@ -301,7 +302,7 @@ def _ceilings(atom: Atom) -> tuple[Expr, ...]:
     return ()
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def is_nonnegative(value: Expr, depth: int = 6) -> bool:
     """True only where it can be proved."""
     if value.low >= 0 or value.high < 0 or depth == 0:
@@ -344,7 +345,7 @@ def _without_whole_steps(value: Expr, by: int) -> tuple[int, Expr]:
     return steps, value - steps * by
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def _floordiv(value: Expr, divisor: Expr) -> Expr:
     by = divisor.constant
     if by == 0:
@@ -379,7 +380,7 @@ def _floordiv(value: Expr, divisor: Expr) -> Expr:
     return quotient + _operation("floordiv", (rest, divisor), low, high)
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def _mod(value: Expr, divisor: Expr) -> Expr:
     by = divisor.constant
     if by == 0:
@@ -403,7 +404,7 @@ def _mod(value: Expr, divisor: Expr) -> Expr:
     return _operation("mod", (rest, divisor), min(divisor.low + 1, 0), max(divisor.high - 1, 0))
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def _extreme(kind: Literal["min", "max"], values: tuple[Size, ...]) -> Expr:
     def covers(a: Expr, b: Expr) -> bool:
         small, large = (a, b) if kind == "min" else (b, a)
@@ -429,7 +430,7 @@ def maximum(*values: Size) -> Expr:
     return _extreme("max", values)
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def _nonnegative(value: Expr) -> Expr:
     if is_nonnegative(value):
         return ONE
@@ -441,7 +442,7 @@ def _nonnegative(value: Expr) -> Expr:
     return _operation("nonnegative", (value,), 0, 1)
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def _zero(value: Expr) -> Expr:
     if value.constant is not None:
         return expr(value.constant == 0)
@@ -465,7 +466,7 @@ def equal(a: Size, b: Size) -> Expr:
     return _zero(expr(a) - b)
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def select(condition: Expr, if_true: Size, if_false: Size) -> Expr:
     a, b = expr(if_true), expr(if_false)
     if condition.constant is not None or a == b:

@@ -1,16 +1,16 @@
 """Tells whether computing an expression in 64 bits could overflow."""
 
 import math
-from functools import lru_cache
 from typing import Final
 
-from castiron.compiler.symbolic.expressions import INT64_MAX, INT64_MIN, REMEMBERED, Atom, Expr, Operation
+from castiron.compiler.symbolic.expressions import INT64_MAX, INT64_MIN, Atom, Expr, Operation
+from castiron.compiler.symbolic.memory import remembered
 
 LONGEST_AXIS: Final = 2**48
 """No memory holds a longer one. An empty tensor may have one, so a size is checked before a model computes with it."""
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def stays_in_64_bits(value: Expr) -> bool:
     """Whether every step does, given that each symbol that cannot be negative is at most LONGEST_AXIS."""
     if value.constant is not None:
@@ -24,7 +24,7 @@ def operands_in(value: Expr) -> list[Expr]:
     return [operand for atom in atoms if isinstance(atom, Operation) for operand in atom.operands]
 
 
-@lru_cache(REMEMBERED)
+@remembered
 def _magnitude(value: Expr) -> int:
     return sum(abs(factor) * math.prod(map(_of_atom, atoms)) for atoms, factor in value.terms)
 
