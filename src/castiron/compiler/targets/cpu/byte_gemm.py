@@ -20,18 +20,19 @@ from castiron.compiler.host.plan import Blob
 from castiron.compiler.kernel_ir.builder import Variable
 from castiron.compiler.schedule.schedule import Unit
 from castiron.compiler.symbolic import Expr, ceildiv, minimum
-from castiron.compiler.targets.cpu.byte_tiles import Plans, Widened, steps_of, tile_heights
+from castiron.compiler.targets.cpu.byte_tiles import Plans
 from castiron.compiler.targets.cpu.gemm import ROW_BLOCK, GemmKernel
 from castiron.compiler.targets.cpu.micro_kernels import Tile
 from castiron.compiler.targets.cpu.partition import Partition
+from castiron.compiler.targets.cpu.strips import MOST_PANELS, SUMS_ROW, each_strip, steps_of
 from castiron.compiler.targets.cpu.task import Task
 from castiron.compiler.targets.cpu.tiles import Ahead, Left, Sums
+from castiron.compiler.targets.cpu.widened_bytes import Widened
 from castiron.compiler.targets.panels import PANEL, Right
 from castiron.format.dtypes import DType
 from castiron.format.levels import Level
 
-_USUAL_PANELS, _MOST_PANELS = 4, 6  # in a tile of columns
-_SUMS_ROW: Final = (_MOST_PANELS + 1) * PANEL  # the same for all products, which can then share their routines
+_USUAL_PANELS: Final = 4  # in a tile of columns
 _FEWEST_ROWS: Final = 12  # that repay a plan, or the widening of the weights
 _BAND: Final = 24  # rows, whose sums stay in the first cache until their epilogue
 _TILES_PER_TASK: Final = 4  # where the sums must be kept from one block of the depth to the next
@@ -55,7 +56,7 @@ class ByteGemmKernel(GemmKernel):
     def _tile_panels(self) -> int:
         """A band is widened for each tile, and an epilogue gains from long runs of columns."""
         panels = ceildiv(self.product.columns, PANEL).high
-        return max(panels, 1) if panels <= _MOST_PANELS else _USUAL_PANELS
+        return max(panels, 1) if panels <= MOST_PANELS else _USUAL_PANELS
 
     def build(self) -> Expr:
         """Gives the number of tasks."""
@@ -63,7 +64,7 @@ class ByteGemmKernel(GemmKernel):
         most_tiles = None if self.depth.blocks == 1 else self.tiles_per_task
         part = self.begin(Partition.by_columns(b, self.product, tile, self.rows, ROW_BLOCK, most_tiles))
         row_offsets, count = self._row_offsets(part.rows), part.rows.count
-        all_sums = b.scratch(self.micro.accumulator, self.tiles_per_task * ROW_BLOCK * _SUMS_ROW)
+        all_sums = b.scratch(self.micro.accumulator, self.tiles_per_task * ROW_BLOCK * SUMS_ROW)
         with b.loop(self.depth.blocks) as number:
             block, is_last = self.depth.block(number), symbolic.equal(number, self.depth.blocks - 1)
             left = Left(self._left(block, part.rows), row_offsets, block.length, block.segments, block.segment_stride)
@@ -72,19 +73,19 @@ class ByteGemmKernel(GemmKernel):
                 self.plans.measure(left, count)
             with part.column_tiles() as column_tile:
                 right, width = self._right(column_tile, block), part.width(column_tile)
-                ahead = self._upcoming(column_tile, block, is_last) or Ahead(right.panels, 0, 0)
+                ahead = self._upcoming(column_tile, block, is_last) or Ahead(right.panels, right.stride, 0)
                 for _ in self._only_if(1 - self.has_few_rows):
                     self._prepare(left, right, width, widens)
                 with b.loop(ceildiv(count, _BAND)) as band:
                     row, height = band * _BAND, b.named(minimum(count - band * _BAND, _BAND), _BAND + 1)
                     place = 0 if self.depth.blocks == 1 else (column_tile - part.first_tile) * ROW_BLOCK + row
-                    sums = Sums(b.offset(all_sums, place * _SUMS_ROW), _SUMS_ROW, accumulate=number)
+                    sums = Sums(b.offset(all_sums, place * SUMS_ROW), SUMS_ROW, accumulate=number)
                     for _ in self._only_if(self.has_few_rows):
                         self._multiply_by_halves(width, left, right, sums, ahead)
                     for _ in self._only_if(1 - self.has_few_rows):
                         self._multiply_band(row, (height, width), left, right, sums, ahead, widens)
                     with b.when(is_last):
-                        self.epilogue(part.rows.first + row, height, column_tile, sums.start, _SUMS_ROW)
+                        self.epilogue(part.rows.first + row, height, column_tile, sums.start, SUMS_ROW)
         return part.tasks
 
     def _only_if(self, condition: Expr) -> Iterator[None]:
@@ -98,27 +99,27 @@ class ByteGemmKernel(GemmKernel):
         b = self.b
         with b.when(~widens.get()):
             widens.set(True)
-            with b.loop(width) as panel:
-                widens.set(widens.get() & b.condition(self.plans.make(panel, left, right.from_panel(b, panel).panels)))
+            for panel, strip in each_strip(b, width):
+                widens.set(widens.get() & b.condition(self.plans.make(strip, panel, left, right)))
         with b.when(widens.get()), b.loop(width) as panel:
             self.widened.set_panel(panel, right.from_panel(b, panel).panels, steps_of(left))
 
     def _multiply_band(
         self, row: Expr, size: tuple[Expr, Expr], left: Left, right: Right, sums: Sums, ahead: Ahead, widens: Variable
     ) -> None:
-        b, (height, width), tallest = self.b, size, tile_heights(self.b.level)[0]
+        b, (height, width), steps = self.b, size, steps_of(left)
         left = replace(left, rows=b.offset(left.rows, row))
-        # The tiles of full height share the fetching of the next weights.
-        share = ceildiv(2 * PANEL, symbolic.maximum(self.part.rows.count // tallest, 1))
-        ahead = Ahead(b.offset(ahead.panels, row // tallest * (steps_of(left) // 2) * share), ahead.stride, share)
         with b.when(widens.get()):
             self.widened.set_rows(left, height)
-            with b.loop(width) as panel:
-                own = sums.from_panel(b, panel), ahead.from_panel(b, panel)
-                self.widened.multiply(panel, height, steps_of(left), *own)
-        with b.otherwise(), b.loop(width) as panel:
-            own = sums.from_panel(b, panel), ahead.from_panel(b, panel)
-            self.plans.multiply(panel, left, height, right.from_panel(b, panel).panels, *own)
+        for panel, strip in each_strip(b, width):
+            own = (
+                sums.from_panel(b, panel),
+                strip.share(b, ahead.from_panel(b, panel), steps, self.part.rows.count, row),
+            )
+            with b.when(widens.get()):
+                self.widened.multiply(strip, panel, height, steps, *own)
+            with b.otherwise():
+                self.plans.multiply(strip, panel, left, height, right, *own)
 
     def _multiply_by_halves(self, width: Expr, left: Left, right: Right, sums: Sums, ahead: Ahead) -> None:
         b = self.b
