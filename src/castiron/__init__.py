@@ -51,8 +51,9 @@ def _import(home: str) -> object:
     if not home.startswith("compiler"):
         return _importlib.import_module(f"castiron.{home}")
     from castiron.compiler.collector import collector_paused
+    from castiron.compiler.deferred_sympy import sympy_deferred
 
-    with collector_paused():
+    with collector_paused(), sympy_deferred():
         return _importlib.import_module(f"castiron.{home}")
 
 

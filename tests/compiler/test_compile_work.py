@@ -2,9 +2,12 @@
 
 import gc
 import re
+import subprocess
+import sys
 import threading
 
 import numpy as np
+import onnx
 import pytest
 
 import castiron
@@ -91,6 +94,20 @@ def test_a_compile_s_expressions_do_not_stay(tmp_path):
     before = count()
     castiron.compile(parse(RELU.replace("[n]", "[n, 37, 41]")), tmp_path / "model.iron", target="host")
     assert count() <= before + 10
+
+
+def test_a_compile_does_without_sympy_and_others_still_have_it(tmp_path):
+    onnx.save(parse(RELU), tmp_path / "model.onnx")
+    program = """
+import sys, castiron
+castiron.compile("model.onnx", "model.iron", target="host")
+assert not [name for name in sys.modules if name.startswith("sympy")]
+import onnx_ir
+assert (onnx_ir.SymbolicDim("max(n, 2)") * 2).evaluate({"n": 3}) == 6
+import sympy
+assert type(sympy) is type(sys) and onnx_ir.SymbolicDim(sympy.Symbol("m")).value == "m"
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
 def test_constants_come_in_order_and_few_are_made_ahead(monkeypatch):
