@@ -187,6 +187,16 @@ def test_where_it_stays_in_float32(tmp_path, shape, spoil):
     assert product(tmp_path, spoil(normal(np.random.default_rng(5), *shape))).kernels == ["product"]
 
 
+@pytest.mark.parametrize("size", [3, 5])
+def test_a_large_input_stays_behind_a_few_zero_weights(tmp_path, size):
+    rng = np.random.default_rng(size)
+    weights, x = normal(rng, 64, 64, size, size), normal(rng, 1, 64, 12, 12)
+    weights[:3, 60:] = 0
+    expected = convolved(x, weights, pads=[1] * 4)[:, :3]
+    x[0, 60:, 5, 5] = 1e8
+    np.testing.assert_allclose(convolution(tmp_path, weights).run(x=x)[:, :3], expected, atol=1e-3)
+
+
 def test_the_default_stays_in_float32_and_medium_does_not(tmp_path):
     weights = normal(np.random.default_rng(6), 64, 64)
     assert product(tmp_path, weights, precision="highest").kernels == ["product"]

@@ -39,6 +39,7 @@ _NORMAL_SQUARES: Final = 2.19  # the mean square of a normal distribution, over 
 _FLOAT16_BLOCK: Final = 64
 _LONGEST_NORMAL_BLOCK: Final = 512  # of normal weights, which would have three quarters of TF32's error
 _MOST_LOST: Final = 1 / 16  # of all weights
+_MOST_ZEROS: Final = 2.0**-14  # of all weights; training in 16 bits leaves up to half as many by chance
 _CHUNK: Final = 1 << 18  # weights that are looked at together
 _MOST_KEPT: Final = 1 << 23  # weights that are transposed and transformed just once for both looks
 
@@ -134,7 +135,7 @@ def _equalisers(parts: Callable[[], Iterable[Array]], block: int) -> Array | Non
         return None
     is_live = roots > 0
     rows = np.maximum(np.square(roots / roots.max()), _RANGE[0]).astype(np.float32)
-    live_rows, excess, squares, live, kept = is_live.sum(axis=1), np.ones_like(rows), 0.0, 0, 0
+    live_rows, excess, squares, live, kept, nonzero = is_live.sum(axis=1), np.ones_like(rows), 0.0, 0, 0, 0
     for part in parts():
         sizes = np.abs(part) / rows[..., None]
         typical = np.square(np.sqrt(sizes).sum(axis=1) / np.maximum(live_rows, 1)[:, None]).astype(np.float32)
@@ -142,8 +143,9 @@ def _equalisers(parts: Callable[[], Iterable[Array]], block: int) -> Array | Non
         excess = np.maximum(excess, sizes.max(axis=2) / _LARGEST_OUTLIER)
         squares += float(np.square(np.minimum(sizes, _LARGEST_OUTLIER)).sum())
         live, kept = live + int((typical > 0).sum(axis=1) @ live_rows), kept + int(np.count_nonzero(sizes >= _LOST))
+        nonzero += int(np.count_nonzero(part))
     # A weight of zero is there to keep an input out, and a large input would get in through the scale that it shares.
-    if live - kept > _MOST_LOST * live:
+    if live - kept > _MOST_LOST * live or live - nonzero > _MOST_ZEROS * live:
         return None
     # A block's norm sets the step of its codes, so heavy tails coarsen the typical weight as a longer block would.
     if block * squares > _LONGEST_NORMAL_BLOCK * _NORMAL_SQUARES * live:
