@@ -55,9 +55,13 @@ class Partition:
     def by_columns(
         b: Task, product: Contraction, tile: Tile, rows: Expr, row_block: int, tiles_per_task: Size | None
     ) -> "Partition":
-        """Cuts the columns first, so that tasks share no weights. None gets more than the given rows or tiles."""
+        """Cuts the columns first, so that tasks share no large weights. None exceeds the given rows or tiles."""
         tiles, batches = ceildiv(product.columns, tile.columns), symbolic.product(product.batch)
         wanted, row_blocks = THREADS.expr * _TASKS_PER_THREAD, ceildiv(rows, row_block)
+        # If the activations outweigh the weights, each thread keeps the rows that it had in the kernel before.
+        is_tall = symbolic.at_least(rows, minimum(symbolic.product(product.depth), product.columns))
+        shared_out = minimum(_for_all_threads(row_blocks), rows // (4 * tile.rows))
+        row_blocks = select(is_tall, maximum(row_blocks, shared_out), row_blocks)
         others = maximum(batches * row_blocks, 1)
         column_blocks = maximum(
             1 if tiles_per_task is None else ceildiv(tiles, tiles_per_task), ceildiv(wanted, others)
