@@ -8,6 +8,7 @@ from tests.compiler.graph.random_wiring import random_wiring
 from tests.compiler.graph.running import check_case
 from tests.compiler.ops import onnx_cases
 from tests.compiler.ops.test_onnx_cases import all_cases
+from tests.compiler.schedule.test_projections import check_projections
 
 PARTS = 40
 
@@ -55,3 +56,7 @@ def test_random_wiring(seed, tmp_path):
 @pytest.mark.parametrize("seed", few(range(60), 12))
 def test_random_graph(seed, tmp_path):
     check_case(random_case(seed), tmp_path, "vulkan", "vulkan")
+
+
+def test_merged_projections(tmp_path):
+    check_projections(tmp_path, "vulkan", "vulkan")

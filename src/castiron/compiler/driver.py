@@ -22,6 +22,7 @@ from castiron.compiler.schedule.kernel_cache import StageKey
 from castiron.compiler.schedule.narrowing import narrow
 from castiron.compiler.schedule.overwriting import overwrite_sources
 from castiron.compiler.schedule.parts import write_parts_in_place
+from castiron.compiler.schedule.projections import merge_projections
 from castiron.compiler.schedule.runs import cut_runs, find_arguments, insert_launches
 from castiron.compiler.schedule.schedule import Run, Schedule
 from castiron.compiler.schedule.stages import fuse_epilogues, group_rows
@@ -36,6 +37,7 @@ PASSES: Final = (
     write_parts_in_place,
     fuse_epilogues,
     cut_runs,
+    merge_projections,
     group_rows,
     find_arguments,
     elide_copies,

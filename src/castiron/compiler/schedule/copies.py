@@ -54,7 +54,7 @@ class _Frames:
         self._dropped: dict[Tensor, Tensor] = {}
 
     def merge(self, wholes: Iterable[Tensor]) -> None:
-        units = {unit.result: unit for stage in self._run.stages for unit in stage.units}
+        units = {result: unit for stage in self._run.stages for unit in stage.units for result in unit.results}
         for whole in (each for each in wholes if each in self._free):
             self._add(whole)
             parts = [part.tensor for part in whole.contents]

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
+from castiron.compiler import symbolic
 from castiron.compiler.host.plan import Block, Slot
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.fusion import KernelBuilder, ancestry
@@ -25,6 +27,11 @@ class Unit:
     def results(self) -> Sequence[Tensor]:
         return self.result.procedure.outputs if isinstance(self.result, Output) else (self.result,)
 
+    @property
+    def members(self) -> Sequence[tuple[int, "Unit"]]:
+        """The units whose results it stores, each with its first column."""
+        return [(0, self)]
+
     def store(self, b: KernelBuilder, index: Index, value: Value) -> None:
         at = self.place(index)
         if self.result is not self.producer:
@@ -32,6 +39,27 @@ class Unit:
             with b.given({self.producer: value}):
                 value = self.result.element(b, at)
         b.write(*self.result.located(at), value)
+
+
+@dataclass(eq=False)
+class MergedUnit(Unit):
+    """A product whose columns are those of several others, side by side."""
+
+    units: Sequence[Unit] = ()
+
+    @property
+    def results(self) -> Sequence[Tensor]:
+        return [unit.result for unit in self.units]
+
+    @property
+    def members(self) -> Sequence[tuple[int, Unit]]:
+        starts = accumulate((int(unit.producer.shape[-1]) for unit in self.units), initial=0)
+        return list(zip(starts, self.units, strict=False))
+
+    def store(self, b: KernelBuilder, index: Index, value: Value) -> None:
+        for start, unit in self.members:
+            with b.when(symbolic.within(index[-1] - start, unit.producer.shape[-1])):
+                unit.store(b, (*index[:-1], index[-1] - start), value)
 
 
 @dataclass(eq=False)

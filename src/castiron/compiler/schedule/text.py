@@ -21,7 +21,7 @@ def stages(schedule: Schedule) -> Iterator[str]:
         yield f"run {run.name}({_names(run.arguments)})"
         for number, stage in enumerate(run.stages):
             yield f"  stage {number}{'' if stage.rows is None else f' by rows of {list(stage.rows)}'}  # {stage.source}"
-            for unit in stage.units:
+            for unit in (member for each in stage.units for _, member in each.members):
                 epilogue = f" as the epilogue of {_declared(unit.producer)}" * (unit.producer is not unit.result)
                 for result in unit.results:
                     yield f"    {_declared(result)}{epilogue} from ({_names(unit.sources)})"

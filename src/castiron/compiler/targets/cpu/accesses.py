@@ -27,11 +27,11 @@ class Accesses(Trace):
         self.offsets.append((tensor, tensor.offset(index)))
         self.writes_bytes |= self.computed(value).dtype.bits == 8
 
-    def ways(self, position: Expr) -> int:
+    def ways(self, position: Expr, *, always: bool = False) -> int:
         """How many vectors along this position are worth interleaving."""
         is_plain = position != 0 and not self.strided(position) and not any(each.bodies for each in self.body)
         is_long = sum(each.op == "fma" for each in self.body) >= _LONG_CHAIN
-        return MOST_WAYS if is_plain and (is_long or self.writes_bytes) else 1
+        return MOST_WAYS if is_plain and (always or is_long or self.writes_bytes) else 1
 
     def strided(self, position: Expr) -> int:
         """How many of the accesses would be gathers or scatters in a vector along this position."""

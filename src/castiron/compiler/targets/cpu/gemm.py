@@ -10,6 +10,8 @@ so a convolution needs no im2col buffer. While one block of weights is in use, t
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Final
 
@@ -78,26 +80,38 @@ class Gemm:
             # Bytes that are left over in the last step meet zeros on the right.
             b.for_each(self.true_depth, stage, start, length)
 
-    def fetch_for_epilogue(self, first_row: Expr, height: Expr, column_tile: Expr) -> None:
-        def epilogue(b: KernelBuilder, index: Index) -> None:
-            self.unit.store(b, index, Value(b, self.product.dtype))
+    def _members(self, column_tile: Expr) -> Iterator[tuple[Unit, Expr]]:
+        """Each unit that has columns in a tile, in a branch of its own, with where among them the tile starts."""
+        members, size = self.unit.members, self.tile.columns
+        for start, unit in members:
+            first = column_tile * size - start
+            meets = symbolic.within(first + size - 1, unit.producer.shape[-1] + size - 1)
+            with self.b.when(meets) if len(members) > 1 else nullcontext():
+                yield unit, first
 
-        with self.b.loop(first_row + height, first_row, below=self.rows) as row:
-            first = (*self.row(row), column_tile * self.tile.columns)
-            prefetch.fetch_row(self.b, self.product.shape, epilogue, first, self.tile.columns)
+    def fetch_for_epilogue(self, first_row: Expr, height: Expr, column_tile: Expr) -> None:
+        for unit, first in self._members(column_tile):
+
+            def epilogue(b: KernelBuilder, index: Index, unit: Unit = unit) -> None:
+                unit.store(b, index, Value(b, self.product.dtype))
+
+            with self.b.loop(first_row + height, first_row, below=self.rows) as row:
+                prefetch.fetch_row(self.b, unit.producer.shape, epilogue, (*self.row(row), first), self.tile.columns)
 
     def epilogue(self, first_row: Expr, height: Expr, column_tile: Expr, sums: Value, stride: int = 0) -> None:
-        """The rows of `sums` follow one another, unless they have a stride."""
-        b, first = self.b, column_tile * self.tile.columns
-        ways = epilogue_ways(b, self.unit, self.tile)
-        with b.loop(first_row + height, first_row, below=self.rows) as row:
-            index = self.row(row)
+        """The rows of `sums` are `stride` apart, if that is not the tile's width."""
+        for unit, first in self._members(column_tile):
+            with self.b.loop(first_row + height, first_row, below=self.rows) as row:
+                self._finish_row(unit, self.row(row), first, sums, (row - first_row) * (stride or self.tile.columns))
 
-            def finish(column: Expr) -> None:
-                value = b.load(sums, (row - first_row) * (stride or self.tile.columns) + column - first)
-                self.unit.store(b, (*index, column), value)
+    def _finish_row(self, unit: Unit, row: Index, first: Expr, sums: Value, offset: Expr) -> None:
+        b, low = self.b, symbolic.maximum(first, 0)
 
-            b.for_each_interleaved(ways, self.product.columns, finish, first, self.tile.columns)
+        def finish(column: Expr) -> None:
+            unit.store(b, (*row, column), b.load(sums, offset + column - first))
+
+        ways = epilogue_ways(b, unit, self.tile)
+        b.for_each_interleaved(ways, unit.producer.shape[-1], finish, low, first + self.tile.columns - low)
 
 
 class GemmKernel(Gemm):
@@ -297,4 +311,6 @@ def epilogue_ways(b: Task, unit: Unit, tile: Tile) -> int:
     """How many vectors of a tile's row an epilogue interleaves."""
     trace, index = Accesses(b), any_index(unit.producer.shape)
     unit.store(trace, index, Value(trace, unit.producer.dtype))
-    return math.gcd(trace.ways(index[-1]), tile.columns // b.width)
+    # A loop whose length differs from tile to tile is not unrolled, so even a short body gains from longer vectors.
+    is_ragged = unit.producer.shape[-1].low > tile.columns and unit.producer.shape[-1] % tile.columns != 0
+    return math.gcd(trace.ways(index[-1], always=is_ragged), tile.columns // b.width)

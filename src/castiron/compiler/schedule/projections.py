@@ -1,0 +1,68 @@
+"""Takes the products of one input with several weights, such as attention's queries, keys and values, as one.
+
+That saves starting kernels, and converting the input again. Each keeps its own epilogue and its own result.
+"""
+
+from collections.abc import Collection, Hashable, Sequence
+from functools import cache
+from typing import Final
+
+import numpy as np
+
+from castiron.compiler.kernels import constants
+from castiron.compiler.kernels.contraction import Contraction
+from castiron.compiler.kernels.fusion import ancestry
+from castiron.compiler.kernels.indexing import any_index
+from castiron.compiler.kernels.tensor import Constant, Tensor
+from castiron.compiler.kernels.trace import Trace
+from castiron.compiler.schedule.schedule import MergedUnit, Schedule, Stage, Unit
+from castiron.format.dtypes import DType
+
+_COLUMNS: Final = 64  # each product's are a multiple of this, so that no vector has results of two
+_FARTHEST: Final = 4  # stages by which a product moves up; its result takes memory from then on
+
+
+def merge_projections(schedule: Schedule) -> None:
+    side_by_side = cache(_side_by_side)  # layers that share their weights still do
+    for run in schedule.runs if schedule.fuses else ():
+        units = [stage.units[0] for stage in run.stages]
+        inputs = {unit: _input(unit, run.stored) for unit in units}
+        run.stages = []
+        while units:
+            first, *near = units[: 1 + _FARTHEST]
+            pending = {tensor for unit in (first, *near) for tensor in unit.results}
+            others = [u for u in near if inputs[first] and inputs[u] == inputs[first] and pending.isdisjoint(u.sources)]
+            units[: 1 + _FARTHEST] = [unit for unit in near if unit not in others]
+            if others:
+                products = [u.producer for u in (first, *others) if isinstance(u.producer, Contraction)]
+                merged = Contraction(products[0].lhs, side_by_side(*(product.rhs for product in products)), 0)
+                first = _merged(merged, [first, *others])
+            run.stages.append(Stage([first]))
+
+
+def _input(unit: Unit, stored: Collection[Tensor]) -> Hashable:
+    """Equal for products of weights that can be merged, and None for what is no such product."""
+    product = unit.producer
+    if not isinstance(product, Contraction) or product.dtype is not DType.float32 or product.rhs.rank != 2:
+        return None
+    if product.rhs.constant_size is None or product.rhs.size == 0 or product.columns % _COLUMNS != 0:
+        return None
+    trace = Trace(lambda tensor: tensor not in stored)
+    value = product.lhs.load(trace, any_index(product.lhs.shape))
+    is_view = [each is value for each in trace.reads.values()] == [True]
+    return (product.lhs.shape, product.rhs.dtype, *trace.reads) if is_view else None
+
+
+def _side_by_side(*weights: Tensor) -> Tensor:
+    shape = int(weights[0].shape[0]), sum(int(each.shape[1]) for each in weights)
+    result = Constant(weights[0].dtype, shape, lambda: np.concatenate(list(map(constants.evaluate, weights)), 1))
+    result.source = ", ".join(
+        dict.fromkeys(each.source for each in ancestry(weights) if each.rank > 1 and not each.reads)
+    )
+    return result
+
+
+def _merged(product: Contraction, units: Sequence[Unit]) -> MergedUnit:
+    product.name = "+".join(unit.producer.name for unit in units)
+    sources = list(dict.fromkeys(tensor for unit in units for tensor in unit.sources))
+    return MergedUnit(product, product, sources=sources, nodes=[n for unit in units for n in unit.nodes], units=units)
