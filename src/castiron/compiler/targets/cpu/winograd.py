@@ -126,11 +126,11 @@ class Patches:
         self.patches, self.channels = symbolic.product(self.grid), int(product.depth[-1])
         # An odd number of cache lines between rows, and between places, spreads them over the sets.
         self.input_row = (math.ceil(self.channels / PANEL) | 1) * PANEL
-        self.input_place = (staged | 1) * self.input_row
+        self.input_place: Size = (staged | 1) * self.input_row
         self.sums_place = block * tile.columns + PANEL
-        self.inputs = b.scratch(F32, PLACES * self.input_place)
         self.sums = b.scratch(F32, PLACES * self.sums_place)
         self.results = b.scratch(F32, 4 * tile.columns)
+        self.inputs = b.scratch(F32, PLACES * (staged | 1) * self.input_row)
 
     def _corner(self, slot: Expr) -> Index:
         """The index of a patch's first result, without its column."""
@@ -209,6 +209,8 @@ class WinogradKernel(Patches):
         self.part = part = Partition.by_columns(
             b, self.product, self.tile, self.patches, self.block, tiles_per_task=None
         )
+        # A task with few patches leaves the end of its scratch memory untouched, which then costs nothing.
+        self.input_place = b.named((part.rows.count // 2 * 2 + 1) * self.input_row)
         row_offsets = b.scratch(INDEX, self.block)
         has_huge = b.scratch(DType.uint8, self.block)
         with b.loop(part.rows.count) as slot:
