@@ -52,3 +52,14 @@ def test_random_numbers_and_custom_operators_happen_once_in_every_call(tmp_path)
     with pytest.raises(castiron.RunError):
         model.run({"x": floats(0, 2)})
     assert len(seen) == 1
+
+
+def test_an_instrument_sees_the_calls_after_shapes_have_repeated(tmp_path):
+    vm, seen = castiron.VirtualMachine(compiled(tmp_path, lookup())), []
+    main, counts = vm["main"], []
+    vm.set_instrument(lambda function, name, *_: seen.append(name))
+    for _ in range(12):
+        seen.clear()
+        main(LOOKUP_FEEDS["ids"])
+        counts.append(seen.count("main.run0"))
+    assert counts == [2] * 12

@@ -43,7 +43,8 @@ class ModelExport:
         return self._call(module, args, variables)
 
     def _call(self, module: LinkedModule, args: Sequence[object], variables: list[object]) -> tuple[object, ...]:
-        if (shortcut := module.shortcuts.get(self._function)) and (replayed := shortcut(args)) is not None:
+        shortcut = module.shortcuts.get(self._function)
+        if shortcut and not module.instrument and (replayed := shortcut(args)) is not None:
             return module.memory.read_back(replayed)
         values: list[Any] = [*args, *[variables[port.state] for port in self.carried]]
         shapes = [
