@@ -178,7 +178,7 @@ def test_categories_in_lightgbm():
     ],
 )
 def test_two_classes_with_weights_for_both(library, labels, options):
-    """The library decides here, since ONNX Runtime gives other labels."""
+    """The library decides here, since ONNX Runtime can give other labels."""
     estimator = booster(library, "two classes", **options).fit(X, np.array(labels)[TARGETS["two classes"]])
     with loaded(exported(estimator)) as model:
         assert_predicts(estimator, X, list(model.run({model.inputs[0].name: X}).values()))

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 from onnx.numpy_helper import to_array
 
 import castiron
@@ -46,6 +46,21 @@ def test_a_float64_threshold_is_not_rounded_for_a_float32_input():
     node = stump(nodes_values=None, nodes_values_as_tensor=tensor([0.1] * 3, np.float64))
     x = np.array([[np.nextafter(np.float32(0.1), 0)], [0.1]], np.float32)
     assert run([node], {"x": x}) == [[[1], [2]]]
+
+
+def test_weights_that_onnx_runtime_ignores():
+    """skl2onnx repeats a leaf's number for each class, when it is asked for decision paths."""
+    lists = {"target_treeids": [3] * 4, "target_nodeids": [0, 1, 1, 2], "target_ids": [0] * 4}
+    nodes = [stump(**lists, target_weights=[1.0, 2.0, 4.0, 8.0], n_targets=count) for count in (1, 2)]
+    check(nodes, {"x": rows(20)})
+
+
+def test_a_regressor_that_is_declared_to_give_float64_does():
+    node = stump(target_weights=None, target_weights_as_tensor=tensor([0.1, 0.2], np.float64))
+    model = model_of([node], {"x": rows(1, np.float64)})
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.DOUBLE
+    with loaded(model) as compiled:
+        assert compiled.run({"x": np.zeros((1, FEATURES))})["out0"].tolist() == [[0.1]]
 
 
 def test_nothing_is_true_of_a_threshold_that_is_nan():

@@ -147,7 +147,9 @@ def read_listed(node: Node, prefix: str, targets: int, width: Expr) -> Ensemble:
     _refuse_any(
         node, owners < 0, lambda i: f"node {weight_ids[i]} of tree {weight_trees[i]} has a weight, but is missing"
     )
-    on_leaf = modes[owners] == LEAF  # some converters give weights to branches too, and ONNX Runtime ignores those
+    # Converters rely on what ONNX Runtime ignores: the weights of branches, and for one target all but a leaf's first.
+    counted = np.unique(owners, return_index=True)[1] if targets == 1 else np.arange(len(owners))
+    counted = counted[modes[owners[counted]] == LEAF]
 
     # A tree's root is the first of its nodes that has no parent.
     orphans = np.flatnonzero(np.bincount(children.ravel(), minlength=len(ids)) == 0)
@@ -162,9 +164,9 @@ def read_listed(node: Node, prefix: str, targets: int, width: Expr) -> Ensemble:
         children=number[children],
         sets={},
         leaves=len(ids) - len(branches),
-        weight_leaves=number[owners[on_leaf]] - len(branches),
-        weight_targets=weight_targets[on_leaf],
-        weights=weights[on_leaf],
+        weight_leaves=number[owners[counted]] - len(branches),
+        weight_targets=weight_targets[counted],
+        weights=weights[counted],
         targets=targets,
     )
     return _check(node, ensemble, width, lambda branch: name(branches[branch]))

@@ -4,6 +4,7 @@ import math
 from typing import Final
 
 import numpy as np
+import onnx_ir as ir
 
 from castiron.compiler import symbolic
 from castiron.compiler.graph.node import Node
@@ -56,7 +57,9 @@ def regressor(node: Node, x: Tensor) -> Tensor:
     ensemble = ensembles.read_listed(node, "target", targets, x.shape[1])
     aggregate = node.choice("aggregate_function", "SUM", "AVERAGE", "MIN", "MAX")
     raw = _regression(node, x, ensemble, aggregate, _base_values(node, targets))
-    return views.converted(scores.transformed(raw, scores.transform_of(node)), DType.float32)
+    is_declared_wide = node.onnx.outputs[0].dtype == ir.DataType.DOUBLE  # skl2onnx does so for float64 input
+    result = scores.transformed(raw, scores.transform_of(node))
+    return views.converted(result, DType.float64 if is_declared_wide else DType.float32)
 
 
 @lowering(DOMAIN + "TreeEnsemble")
