@@ -50,15 +50,13 @@ class Forest:
     weights: Tensor | None  # [leaves, span], unless a leaf holds its one float32 itself
     column_bits: int
     key_bits: int
-    is_relative: bool  # whether a node gives the distance to its children, since their place would not fit
     combiner: Combiner
 
     def column(self, word: Value) -> Value:
         return word & ((1 << self.column_bits) - 1)
 
-    def step(self, place: Value, word: Value, shifted_key: Value) -> Value:
-        following = (word + shifted_key) >> (self.column_bits + self.key_bits)
-        return place + following if self.is_relative else following
+    def next_place(self, b: KernelBuilder, word: Value, shifted_key: Value) -> Expr:
+        return b.index(b.convert(word + shifted_key, DType.uint64) >> (self.column_bits + self.key_bits))
 
     def combine(self, b: KernelBuilder, total: Value, leaf: Value, target: Size) -> Value:
         """`total` with the leaf's weight for one of its targets."""
@@ -87,12 +85,11 @@ class TreeWalk(Procedure):
         with b.loop(totals.shape[1]) as target:
             totals.store(b, (row, target), b.constant(IDENTITIES[forest.combiner], totals.dtype))
         with b.loop(forest.steps.shape[0]) as tree:
-            place, word = b.variable(b.integer(tree)), b.variable(forest.nodes.load(b, [tree]))
+            word = b.variable(forest.nodes.load(b, [tree]))
 
             def descend() -> None:
                 key = self._key(b, row, forest.column(word.get()))
-                place.set(forest.step(place.get(), word.get(), key << forest.column_bits))
-                word.set(forest.nodes.load(b, [b.index(place.get())]))
+                word.set(forest.nodes.load(b, [forest.next_place(b, word.get(), key << forest.column_bits)]))
 
             with b.loop(b.index(forest.steps.load(b, [tree]))):
                 descend()

@@ -11,7 +11,7 @@ import castiron
 from castiron.compiler.ops.ml import forests
 from castiron.format.container import open_container
 from tests.compiler.ops.ml.against import check, ml, model_of, run, session_of, tensor
-from tests.compiler.ops.ml.ensembles import FEATURES, THRESHOLDS, indexed, listed, regressor, rows
+from tests.compiler.ops.ml.ensembles import FEATURES, MODES, THRESHOLDS, indexed, listed, regressor, rows
 from tests.compiler.ops.one_node import loaded
 
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
@@ -135,10 +135,12 @@ def test_a_few_features_among_many():
     check([regressor(8, shape={"features": [3, 500, 999]}), regressor(9, shape={"depth": 0})], *batches(features=1000))
 
 
-@pytest.mark.parametrize("spare_bits", [9, 5])
-def test_ensembles_whose_places_do_not_fit_a_node(spare_bits, monkeypatch):
-    monkeypatch.setattr(forests, "_LEAST_COLUMN_BITS", 31 - spare_bits)
-    check([regressor(10, shape={"trees": 30, "modes": ["BRANCH_LEQ"]})], *batches(), tolerance=0)
+@pytest.mark.parametrize("place_bits", [10, 9])
+def test_ensembles_that_fill_or_overflow_the_bits_of_a_node(place_bits, monkeypatch):
+    monkeypatch.setattr(forests, "_LEAST_COLUMN_BITS", 32 - place_bits)
+    node = regressor(10, shape={"trees": 25, "modes": MODES[:4]})
+    assert 2**9 < next(len(each.ints) for each in node.attribute if each.name == "nodes_nodeids") < 2**10
+    check([node], *batches(), tolerance=0)
 
 
 def test_shared_children_and_a_deep_chain():

@@ -1,7 +1,9 @@
 """Turns an ensemble into the tables of `kernels/trees.py`."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
 import numpy as np
@@ -19,6 +21,10 @@ from castiron.compiler.ops.ml.lookup import count_below
 from castiron.compiler.symbolic import Expr
 from castiron.format.dtypes import DType
 
+ALWAYS: Final = -1
+NEVER: Final = -2
+
+_MOST_FILLING: Final = 1 << 28  # weights that are absent, and yet take room in a table
 _FLOAT_BITS: Final = 32
 _LEAST_COLUMN_BITS: Final = 8  # a byte is the quickest field to extract
 _WHOLE_VECTOR: Final = 8  # weights; a leaf's are padded to a multiple, so that adding them needs no mask
@@ -172,10 +178,6 @@ def _leaves(ensemble: Ensemble, sole_targets: Array, combiner: Combiner, dtype: 
     return _Leaves(weights, np.zeros_like(sole_targets), evidence, columns)
 
 
-ALWAYS: Final = -1
-NEVER: Final = -2
-
-
 @dataclass(frozen=True)
 class Totals:
     """What the trees give. A target that no leaf on a row's way has a weight for is *unscored* there."""
@@ -198,61 +200,66 @@ class Totals:
         return is_scored
 
 
+def _columns(splits: _Splits, features: int) -> tuple[list[int], Array, int]:
+    """The ways that missing values go, each split's column among the keys, and the bits that a column takes."""
+    ways = np.unique(splits.missing_is_above).tolist() or [0]
+    columns = 1 + splits.features + features * np.searchsorted(ways, splits.missing_is_above)
+    return ways, columns, max((len(ways) * features).bit_length(), _LEAST_COLUMN_BITS)
+
+
+def _ordered(node: Node, ensemble: Ensemble, used: Array, dtype: DType) -> tuple[_Order, _Splits, int]:
+    """The quickest order that is exact and leaves a node room for its other fields, and the bits for a key."""
+    features, sets = np.searchsorted(used, ensemble.features), ensemble.sets
+    values = np.concatenate([ensemble.thresholds, *sets.values()])
+    owners = np.concatenate([features, *(np.full(len(each), features[branch]) for branch, each in sets.items())])
+    with np.errstate(over="ignore"):
+        is_float = dtype is DType.float32 and np.array_equal(values.astype(np.float32), values, equal_nan=True)
+    for order in map(operator.call, [_float_order] * is_float + [partial(_rank_order, owners, values, len(used))]):
+        splits = _splits(ensemble, features, order)
+        places = len(splits.roots) + splits.children.size
+        room = 64 - _columns(splits, len(used))[2] - places.bit_length()
+        if max(order.greatest, ensemble.leaves).bit_length() <= room:
+            return order, splits, min(room, _FLOAT_BITS)
+    node.fail(f"it is too large: {places} nodes read {len(used)} features", "train fewer or smaller trees")
+
+
+def _payloads(weights: Array, dtype: DType, key_bits: int) -> tuple[Array, Tensor | None]:
+    """What each leaf holds: its weight, or else its row in a table."""
+    span = weights.shape[1]
+    if span == 1 and dtype is DType.float32 and key_bits == _FLOAT_BITS:
+        return weights.view(np.uint32).ravel().astype(np.int64), None
+    # A forest's pure leaves have few distinct rows, which then stay in the cache.
+    rows, numbers = np.unique(weights.view(f"V{span * dtype.itemsize}").ravel(), return_inverse=True)
+    return numbers, Constant.of(rows.view(dtype.numpy).reshape(-1, span), dtype)
+
+
 def walk(node: Node, x: Tensor, ensemble: Ensemble, combiner: Combiner, *, tracks_scores: bool) -> Totals:
     """Unless `tracks_scores`, a target that is scored for some rows counts as scored for all."""
     dtype = DType.float64 if x.dtype is DType.float64 else DType.float32
-    used = np.unique(np.append(ensemble.features, ensemble.features[:1] if ensemble.features.size else 0))
+    used = np.unique(ensemble.features) if ensemble.features.size else np.zeros(1, np.int64)
     if 2 * len(used) > used[-1]:  # reading them all is then quicker than picking
         used = np.arange(used[-1] + 1)
-    features = np.searchsorted(used, ensemble.features)
-    column_bits = max((2 * len(used)).bit_length(), _LEAST_COLUMN_BITS)
-    sets = ensemble.sets
-    values = np.concatenate([ensemble.thresholds, *sets.values()])
-    with np.errstate(over="ignore"):
-        is_float = dtype is DType.float32 and np.array_equal(values.astype(np.float32), values, equal_nan=True)
-    owners = np.concatenate([features, *(np.full(len(each), features[branch]) for branch, each in sets.items())])
-
-    def layout(order: _Order) -> tuple[_Splits, Array, Array]:
-        """The splits, the node in each place, and the place that it leads to."""
-        splits = _splits(ensemble, features, order)
-        nodes = np.concatenate([splits.roots, splits.children.ravel()])
-        return splits, nodes, np.where(nodes < len(splits.limits), len(splits.roots) + 2 * nodes, np.arange(len(nodes)))
-
-    order = _float_order() if is_float else _rank_order(owners, values, len(used))
-    splits, nodes, places = layout(order)
-    distances = places - np.arange(len(places))
-    key_bits, place_bits = _FLOAT_BITS, (int(min(len(places), np.abs(distances).max() + 2)) - 1).bit_length() + 1
-    if column_bits + key_bits + place_bits > 64:  # ranks take fewer bits
-        order = _rank_order(owners, values, len(used))
-        splits, nodes, places = layout(order)
-        distances, key_bits = places - np.arange(len(places)), max(order.greatest, ensemble.leaves).bit_length()
-    room = 2 ** (63 - column_bits - key_bits)
-    is_relative = len(places) > room
-    if is_relative and np.abs(distances).max() + 1 >= room:
-        node.fail(f"its trees are too large: {len(places)} nodes read {len(used)} features", "train smaller trees")
-
+    order, splits, key_bits = _ordered(node, ensemble, used, dtype)
     levels = levels_of(splits.children)
-    leaves = _leaves(ensemble, _sole_targets(ensemble, splits, levels), combiner, dtype, tracks_scores)
-    span, table = leaves.weights.shape[1], None
-    if span == 1 and dtype is DType.float32 and key_bits == _FLOAT_BITS:
-        payloads = leaves.weights.view(np.uint32).ravel().astype(np.int64)
-    else:  # a forest's pure leaves have few distinct rows, which then stay in the cache
-        rows, payloads = np.unique(leaves.weights.view(f"V{span * dtype.itemsize}").ravel(), return_inverse=True)
-        table = Constant.of(rows.view(dtype.numpy).reshape(-1, span), dtype)
-    ways, copies = np.unique(
-        np.append(splits.missing_is_above, splits.missing_is_above.max(initial=0)), return_inverse=True
-    )
-    columns = 1 + splits.features + len(used) * copies[:-1]
+    sole_targets = _sole_targets(ensemble, splits, levels)
+    if (sole_targets < 0).any() and ensemble.leaves * ensemble.targets > _MOST_FILLING + ensemble.weights.size:
+        cause = f"its {ensemble.leaves} leaves have few weights each among {ensemble.targets} targets"
+        node.fail(cause, "give each target trees of its own")
+    leaves = _leaves(ensemble, sole_targets, combiner, dtype, tracks_scores)
+    (payloads, table), span = _payloads(leaves.weights, dtype, key_bits), leaves.weights.shape[1]
+    ways, columns, column_bits = _columns(splits, len(used))
+    # The roots come first, and then each split's two children. A node with several parents is in several places.
+    nodes = np.concatenate([splits.roots, splits.children.ravel()])
+    following = np.where(nodes < len(columns), len(splits.roots) + 2 * nodes, np.arange(len(nodes)))
     lower = np.concatenate([(2**key_bits - 1 - splits.limits) << column_bits | columns, payloads << column_bits])
     forest = Forest(
-        nodes=Constant.of((distances if is_relative else places) << (column_bits + key_bits) | lower[nodes], INDEX),
+        nodes=Constant.of(following << (column_bits + key_bits) | lower[nodes], INDEX),
         steps=Constant.of(_steps(splits, levels, ensemble.leaves), DType.int32),
         first_targets=Constant.of(leaves.first_targets, DType.int32),
         span=span,
         weights=table,
         column_bits=column_bits,
         key_bits=key_bits,
-        is_relative=is_relative,
         combiner=combiner,
     )
     picked = Constant.of(used, INDEX) if len(used) <= used[-1] else None
@@ -265,5 +272,5 @@ def walk(node: Node, x: Tensor, ensemble: Ensemble, combiner: Combiner, *, track
         return order.of_value(b, value, feature), value.ne(value)
 
     totals = Output(dtype, (x.shape[0], max(leaves.columns, span)))
-    TreeWalk(totals, forest, Keys(len(used), [order.greatest * way for way in ways.tolist()], read))
+    TreeWalk(totals, forest, Keys(len(used), [order.greatest * way for way in ways], read))
     return Totals(totals, leaves.evidence, combiner)

@@ -90,14 +90,12 @@ class TreeKernel:
         """Each walk is a row, counted from the first, and a tree."""
         b, forest = self._b, self._forest
         nodes, keys = b.pointer(forest.nodes), b.offset(self._keys, first_row * self._columns)
-        places = [b.variable(b.integer(tree)) for _, tree in walks]
         words = [b.variable(b.load(nodes, tree)) for _, tree in walks]
 
         def descend() -> None:
-            for (row, _), place, word in zip(walks, places, words, strict=True):
+            for (row, _), word in zip(walks, words, strict=True):
                 key = b.load(b.offset(keys, row * self._columns), b.index(forest.column(word.get())))
-                place.set(forest.step(place.get(), word.get(), key))
-                word.set(b.load(nodes, b.index(place.get())))
+                word.set(b.load(nodes, forest.next_place(b, word.get(), key)))
 
         with b.loop(b.index(steps)):
             descend()
