@@ -1,5 +1,7 @@
 """Trees, strings and maps, with the kernels on a GPU."""
 
+import numpy as np
+
 from tests.compiler.ops.ml.against import check, ml
 from tests.compiler.ops.ml.ensembles import regressor, rows
 from tests.compiler.ops.ml.test_numeric_models import X, machine
@@ -17,3 +19,8 @@ def test_support_vectors_and_maps():
 def test_text():
     nodes = [tokenizer(tokenexp=r"\w+"), text("StringConcat", ["x", "x"]), ml("OneHotEncoder", cats_strings=["", ",,"])]
     check(nodes, {"x": TEXTS}, target="vulkan")
+
+
+def test_searches_in_tables_of_every_small_size():
+    nodes = [ml("LabelEncoder", keys_int64s=range(1, count + 1), values_int64s=range(count)) for count in range(1, 10)]
+    check(nodes, {"x": np.arange(11)}, target="vulkan")

@@ -19,7 +19,7 @@ def count_below(b: KernelBuilder, table: Tensor, value: Value, first: Number, la
     count = b.constant(0, INDEX)
     for bit in reversed(range(longest.bit_length())):
         probe = b.index(b.minimum(count + first + (2**bit - 1), last), table.shape[0])
-        count = b.select(table.load(b, [probe]) < value, count + 2**bit, count)
+        count += b.convert(table.load(b, [probe]) < value, INDEX) << bit  # lavapipe miscompiles a select here
     return count
 
 
