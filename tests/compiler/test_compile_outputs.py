@@ -66,7 +66,7 @@ def test_the_data_of_a_branch_that_is_left_out_is_not_replaced():
 def test_no_other_model_is_replaced():
     for name in ("other.onnx", "other.pb", "other.iron"):
         Path(name).write_bytes(adder().SerializeToString())
-    for name in ("unfinished.onnx", "other.onnx.data", "other.onnx_data"):
+    for name in ("unfinished.onnx", "other.onnx.data", "other.onnx_data", "other.onnxtxt", "other.ort"):
         Path(name).write_bytes(b"\x08\x0a\x3a\x7f")
     for name in os.listdir():
         refused(adder(), name, "would replace an ONNX model")

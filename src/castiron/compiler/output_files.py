@@ -13,7 +13,8 @@ from castiron.filesystem.permissions import readers_of
 from castiron.filesystem.writing import check_destination, explaining_failure, find_same_file, write_atomically
 from castiron.format.container import MAGIC
 
-_ONNX_NAME: Final = re.compile(r".*\.onnx([._]data\w*)?", re.IGNORECASE)  # with the usual names of external data
+# With its text forms, ONNX Runtime's own format, and the usual names of external data.
+_ONNX_NAME: Final = re.compile(r".*\.(onnx(txt|text|json|[._]data\w*)?|ort)", re.IGNORECASE)
 
 
 class OutputFiles:
