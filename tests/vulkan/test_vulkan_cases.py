@@ -48,7 +48,7 @@ def test_field_case(case, tmp_path):
     check_case(case, tmp_path, "vulkan", "vulkan")
 
 
-@pytest.mark.parametrize("seed", few(range(30), 15))
+@pytest.mark.parametrize("seed", few(range(30), 30))
 def test_random_wiring(seed, tmp_path):
     check_case(random_wiring(seed), tmp_path, "vulkan", "vulkan")
 

@@ -33,6 +33,6 @@ def test_random_network_for_each_target(seed, target, tmp_path):
     check_case(random_network(seed), tmp_path, target)
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(each, marks=pytest.mark.slow) for each in range(3, 60))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(each, marks=pytest.mark.slow) for each in range(4, 60))])
 def test_random_wiring(seed, tmp_path):
     check_case(random_wiring(seed), tmp_path)

@@ -56,3 +56,12 @@ def test_other_types_and_a_fill_that_is_fed(tmp_path, name, dtype):
         x, v = (RNG.integers(-2, 3, shape).astype(dtype) for shape in ((rows, 16), (16, 16)))
         expected = np.pad(x @ v, ((1, 2), (0, 0)), constant_values=3) @ v
         np.testing.assert_array_equal(compiled.run(x=x, v=v, fill=np.array(3, dtype)), expected)
+
+
+def test_a_long_chain_of_concatenations_starts_a_new_buffer(tmp_path, monkeypatch):
+    monkeypatch.setattr("castiron.compiler.schedule.copies._MOST_BOXES", 2)
+    steps = " ".join(f"p{i} = MatMul(p{i - 1}, w)  j{i} = Concat<axis = 0>(j{i - 1}, p{i})" for i in (1, 2, 3))
+    graph = f"g (float[n, 16] x) => (y) {{ p0 = MatMul(x, w)  j0 = Identity(p0)  {steps}  y = MatMul(j3, w) }}"
+    compiled, x = Compiled(tmp_path, model_of(graph, w=SQUARE)), normal(RNG, 5, 16)
+    assert "pointwise" in compiled.kernels
+    assert_close(compiled.run(x=x), np.vstack([x @ np.linalg.matrix_power(SQUARE, i) for i in (2, 3, 4, 5)]))

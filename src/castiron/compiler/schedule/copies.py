@@ -7,6 +7,7 @@ different things to one place. In the end, each frame becomes one buffer.
 
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Final
 
 from castiron.compiler import symbolic
 from castiron.compiler.kernels.fusion import Location, Placed
@@ -18,6 +19,8 @@ from castiron.compiler.kernels.trace import Trace
 from castiron.compiler.schedule.memory import typical
 from castiron.compiler.schedule.parts import Box, border
 from castiron.compiler.schedule.schedule import Run, Schedule, Unit
+
+_MOST_BOXES: Final = 128  # in a frame that moves; an endless chain of concatenations would take quadratic time
 
 
 @dataclass(eq=False)
@@ -117,8 +120,10 @@ class _Frames:
 
     def _try_to_drop(self, part: Tensor) -> None:
         own, other = self._frames[part], self._frame_of(self._sources[part].tensor)
+        if own is other or len(other.written) > _MOST_BOXES:
+            return
         shift = self._shift(part, other)
-        if own is other or shift is None or _leader(own).order != _leader(other, own).order:
+        if shift is None or _leader(own).order != _leader(other, own).order:
             return
         copies = {t: box for box, t in own.written if isinstance(t, Tensor) and self._shift(t, other) == shift}
         kept = [(box, content) for box, content in own.written if content not in copies]
