@@ -15,6 +15,7 @@ from castiron.cli import peaks
 from castiron.cli.profile import profile_calls
 from tests.cli.commandline import COMMAND, build, invoke, parse, report
 from tests.compiler.ops.one_node import one_node
+from tests.compiler.targets.cpu.small_models import model_of
 from tests.models import bert
 
 HOSTILE = "</style></title><script>alert(1)</script>\" onmouseover='x' <img src=x>../../\x1b[2J"
@@ -156,3 +157,12 @@ def test_a_page_can_go_to_the_standard_output():
     with open("redirected", "w+b") as file:
         subprocess.run([*COMMAND, "inspect", path, "--html", "stdout"], stdout=file, check=True)
         assert file.read() == Path("expected.html").read_bytes()
+
+
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "vector"), (9, "product")])
+def test_the_profile_gives_the_work_to_the_kernel_that_the_sizes_choose(rows, kernel):
+    model = model_of("g (float[n, 64] x, float[64, 64] w) => (y) { y = MatMul(x, w) }")
+    commands = report("bench", build(model), "--seconds", 0, "--profile", "--shapes", f"x={rows},64")["profile"]
+    (busy,) = (each for each in commands if each["operations"] or each["bytes"])
+    assert busy["kernel"].startswith(kernel)
+    assert busy["operations"] == 2 * rows * 64 * 64

@@ -23,15 +23,19 @@ def work_of(stage: Stage, dispatches: Sequence[Dispatch]) -> Iterator[Expr]:
     """Each dispatch's operations and then its bytes.
 
     The operations are those of the stage's products by their definition, however few a kernel gets by with. They go
-    to the dispatch that has the most constants, which is the one that multiplies.
+    to the dispatch that has the most constants, which is the one that multiplies. Where the sizes choose among several
+    dispatches, only the one that has tasks counts.
     """
     operations = sum((_operations(unit.producer) for unit in stage.units), symbolic.ZERO)
-    main = max(reversed(dispatches), key=lambda each: sum(isinstance(x, Blob) for x in each.operands), default=None)
+    blobs = [sum(isinstance(x, Blob) for x in each.operands) for each in dispatches]
+    runs = [symbolic.less(0, each.tasks) if len(dispatches) > 1 else symbolic.ONE for each in dispatches]
+    mains = [place for place, count in enumerate(blobs) if count == max(blobs)]
     # A product that is given no rows leaves its weights alone.
     is_busy = symbolic.any_of(symbolic.less(0, result.size) for result in stage.results)
-    for dispatch in dispatches:
-        yield operations if dispatch is main else symbolic.ZERO
-        yield _traffic(dispatch, stage) * is_busy
+    for place, dispatch in enumerate(dispatches):
+        is_last = symbolic.all_of(1 - runs[other] for other in mains if other > place)
+        yield operations * runs[place] * is_last if place in mains and operations != 0 else symbolic.ZERO
+        yield _traffic(dispatch, stage) * symbolic.all_of((is_busy, runs[place]))
 
 
 def _operations(producer: Tensor) -> Expr:
