@@ -5,6 +5,7 @@ import pytest
 
 from castiron import ExecBuilder, InputError, LoadError, RunError, VirtualMachine
 from castiron.format.signatures import BUILTINS
+from castiron.runtime.interpreter import strings
 from castiron.runtime.interpreter.builtins import IMPLEMENTATIONS
 from tests.compiler.bytecode.programs import assorted, call
 
@@ -20,7 +21,7 @@ def builtin(name, *args, state=False, **options):
 
 
 def test_every_promised_builtin_exists():
-    assert IMPLEMENTATIONS.keys() == BUILTINS.keys()
+    assert sorted([*IMPLEMENTATIONS, *strings.IMPLEMENTATIONS]) == sorted(BUILTINS)
 
 
 @pytest.mark.parametrize(("condition", "expected"), [(1, 7), (0, 12), (np.array(True), 7), (np.float32(0), 12)])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 
 from castiron.compiler.symbolic.expressions import (
     ONE,
@@ -83,6 +84,7 @@ def step_range(value: Expr, variable: Symbol) -> tuple[float, float]:
     return low, high
 
 
+@lru_cache(1 << 12)  # nested operations share their operands
 def _atom_step_range(atom: Atom, variable: Symbol) -> tuple[float, float]:
     if not isinstance(atom, Operation):
         return 1, 1
