@@ -1,15 +1,13 @@
 """precision="high" on x86, where products are taken in 16-bit integers. Its promise is no more error than TF32's."""
 
 import platform
-import re
 import subprocess
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from castiron.compiler.targets.llvm.objects import compile_object
-from castiron.format.levels import LEVELS, Level
+from tests.compiler.targets.cpu.emulated_avx512 import HOST, emulate
 from tests.compiler.targets.cpu.small_models import Compiled, convolved, model_of, normal
 from tests.machine import RUNNABLE
 
@@ -229,29 +227,16 @@ def disassembly(path):
     return subprocess.run(["objdump", "-d", path], capture_output=True, text=True, check=True).stdout
 
 
-def emulated_vnni(text, level):
-    """Puts the two instructions that vpdpwssd stands for in its place."""
-    pairs = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[level.lanes]
-    words, halves = f"<{level.lanes} x i32>", f"<{2 * level.lanes} x i16>"
-    body = f"""declare {words} @llvm.x86.{pairs}({halves}, {halves})
-        \ndefine internal {words} @dot({words} %sums, {halves} %a, {halves} %b) alwaysinline {{
-        %pairs = call {words} @llvm.x86.{pairs}({halves} %a, {halves} %b)
-        %result = add {words} %sums, %pairs
-        ret {words} %result }}"""
-    text = re.sub(r"declare .*vpdpwssd.*", body, text)
-    return compile_object(re.sub(r"llvm\.x86\.avx512\.vpdpwssd\.\d+", "dot", text), level)
-
-
-def test_vnni_gives_the_same_bits(tmp_path, monkeypatch):
-    rng, host = np.random.default_rng(8), LEVELS[RUNNABLE[0]]
+@pytest.mark.skipif(HOST.name not in RUNNABLE, reason="the emulation needs AVX2")
+@pytest.mark.parametrize("extensions", ["vnni", "avx512", "avx512+vnni"])
+def test_other_instructions_give_the_same_bits(tmp_path, monkeypatch, extensions):
+    rng = np.random.default_rng(8)
     weights, x = normal(rng, 300, 100), normal(rng, 50, 300)
-    monkeypatch.setenv("CASTIRON_TARGET", host.name)
-    expected = product(tmp_path, weights, host.name).run(x=x)
-    monkeypatch.setattr(Level, "with_vnni", lambda level: None)
-    monkeypatch.setattr(Level, "has_vnni", True)
-    monkeypatch.setattr("castiron.compiler.targets.cpu.target._object_of", emulated_vnni)
-    compiled = product(tmp_path, weights, host.name)
-    assert "vpdpwssd" in (tmp_path / "dump" / f"{host.name}.ll").read_text()
+    expected = product(tmp_path, weights, HOST.name).run(x=x)
+    emulate(monkeypatch, extensions)
+    compiled = product(tmp_path, weights, HOST.name)
+    code = (tmp_path / "dump" / f"{HOST.name}.ll").read_text()
+    assert {"vnni": "vpdpwssd.256", "avx512": "pmaddw.d.512", "avx512+vnni": "vpdpwssd.512"}[extensions] in code
     np.testing.assert_array_equal(compiled.run(x=x), expected)
 
 
