@@ -18,7 +18,7 @@ class Compiled:
     def __init__(self, folder, model, target="host", **options):
         self.path = folder / "model.iron"
         castiron.compile(model, self.path, target=target, dump=folder / "dump", **options)
-        self.text = next((folder / "dump").glob("*.kernels.txt")).read_text()
+        self.text = max((folder / "dump").glob("*.kernels.txt")).read_text()  # the level sorts after its refinement
         self.kernels = re.findall(r"^(\w+)_\d+\(", self.text, re.MULTILINE)
 
     def run(self, threads=None, **feeds):
