@@ -5,7 +5,7 @@ import pytest
 
 import castiron
 from benchmarks.catalogue import GROUPS, find_workload
-from benchmarks.workloads import models_folder
+from benchmarks.workloads import decoder_inputs, models_folder
 from tests.models import bert, resnet, tf32
 
 
@@ -22,8 +22,14 @@ def test_generated_models(tmp_path, architecture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [each for each in GROUPS["float"] + GROUPS["architectures"] if each != "ssd-1"])
+@pytest.mark.parametrize("name", [each for each in GROUPS["six"] + GROUPS["architectures"] if each != "ssd-1"])
 def test_real_models(tmp_path, name):
     """The boxes that SSD selects are no continuous function of its sums, so they have no error to compare."""
     workload = find_workload(name)
     assert_within_tf32(tmp_path, onnx.load(models_folder() / f"{workload.model}.onnx"), workload.inputs)
+
+
+@pytest.mark.slow
+def test_decoding(tmp_path):
+    """After a random past, one token's error varies a hundredfold in either arithmetic, so this takes sixteen."""
+    assert_within_tf32(tmp_path, onnx.load(models_folder() / "smollm.onnx"), decoder_inputs(16, 1, 128))

@@ -53,6 +53,11 @@ def test_arithmetic_reads_what_the_caller_gets(name):
     np.testing.assert_array_equal(twice[:, 0], flat * flat)
 
 
+def test_a_cast_to_the_same_type_gives_the_same_value():
+    _, gap = results("float16", "same, gap", "same = Cast<to = 10>(p) gap = Sub(p, same)", logits("float16"))
+    assert not gap.any()
+
+
 def test_a_branch_reads_the_same_value():
     body = """size = Size(x) is_filled = Cast<to = 9>(size)
         q = If(is_filled) <then_branch = a () => (r) { r = Identity(p) }, else_branch = b () => (s) { s = Neg(p) }>
@@ -60,7 +65,10 @@ def test_a_branch_reads_the_same_value():
     assert not results("float16", "gap", body, logits("float16"))[0].any()
 
 
-def test_a_chain_of_arithmetic_keeps_the_range_of_float32():
+@pytest.mark.parametrize("between", ["Identity(square)", "Cast<to = 10>(square)", "Add(square, nothing)"])
+def test_a_chain_of_arithmetic_keeps_the_range_of_float32(between):
+    body = f"""square = Mul(x, x)  nothing = CastLike(at, square)  same = {between}
+        mean = ReduceMean(same, last)  y = Sqrt(mean)"""
     x = np.full((2, 1, 4), 300, np.float16)  # its square is past the largest float16
-    (norm,) = results("float16", "y", "square = Mul(x, x) mean = ReduceMean(square, last) y = Sqrt(mean)", x)
+    (norm,) = results("float16", "y", body, x)
     np.testing.assert_array_equal(norm, x[..., :1])

@@ -52,5 +52,7 @@ def test_each_template_agrees_with_the_reference_evaluator(name, tmp_path):
     reference, bound = ReferenceEvaluator(model), 0 if "bytes" in name else 1e-5
     for inputs, outputs in zip(cases, emulated_outputs(tmp_path, model, cases), strict=True):
         (expected,) = reference.run(None, inputs)
-        np.testing.assert_allclose(outputs["y"], expected, rtol=0, atol=bound * np.abs(expected).max(), strict=True)
+        np.testing.assert_allclose(
+            outputs["y"], expected, rtol=0, atol=bound * np.abs(expected).max(initial=0), strict=True
+        )
     assert TEMPLATES[name].evidence in next(tmp_path.glob("dump/*.kernels.txt")).read_text()

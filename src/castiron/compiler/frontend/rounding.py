@@ -35,22 +35,25 @@ class Rounding:
         self._observed: set[ir.Value] = set()
         self._exact: set[Tensor] = set()
 
-        def observes(reader: ir.Node) -> bool:
+        def observes(reader: ir.Node, position: int) -> bool:
             name = qualified_name(reader)
-            if name in _PASSING and name not in custom_ops and reader.graph is graph:
+            if (name, position) == ("CastLike", 1) and name not in custom_ops:
+                return False  # only its type is read
+            if (name in _PASSING or _may_keep_its_type(reader)) and name not in custom_ops and reader.graph is graph:
                 return not self._observed.isdisjoint(reader.outputs)
             return name not in _ARITHMETIC or name in custom_ops
 
         for node in reversed(graph):
             for value in node.outputs:
-                if value.is_graph_output() or any(observes(use.node) for use in value.uses()):
+                if value.is_graph_output() or any(observes(use.node, use.idx) for use in value.uses()):
                     self._observed.add(value)
 
     def applied(self, node: ir.Node, value: ir.Value, item: Item) -> Item:
         """What the readers of one of the node's outputs get."""
         if not isinstance(item, Pointwise) or item.dtype.kind != "f" or item.dtype.bits > 16:
             return item
-        if qualified_name(node) not in _CASTS and not self._is_exact(item):
+        is_cast = qualified_name(node) in _CASTS and not item.source  # only a new tensor has no source yet
+        if not is_cast and not self._is_exact(item):
             if value not in self._observed:
                 return item
             item = _rounded(item)
@@ -61,6 +64,14 @@ class Rounding:
         while tensor not in self._exact and tensor.is_view and tensor.reads[0].tensor.dtype is tensor.dtype:
             tensor = tensor.reads[0].tensor
         return tensor in self._exact or not isinstance(tensor, Pointwise)
+
+
+def _may_keep_its_type(node: ir.Node) -> bool:
+    """Exporters leave casts from a 16-bit float to itself, which do nothing."""
+    return qualified_name(node) == "Cast" and node.attributes.get_int("to") in (
+        ir.DataType.FLOAT16,
+        ir.DataType.BFLOAT16,
+    )
 
 
 def _rounded(x: Tensor) -> Pointwise:
