@@ -33,8 +33,10 @@ def work_of(stage: Stage, dispatches: Sequence[Dispatch]) -> Iterator[Expr]:
     # A product that is given no rows leaves its weights alone.
     is_busy = symbolic.any_of(symbolic.less(0, result.size) for result in stage.results)
     for place, dispatch in enumerate(dispatches):
-        is_last = symbolic.all_of(1 - runs[other] for other in mains if other > place)
-        yield operations * runs[place] * is_last if place in mains and operations != 0 else symbolic.ZERO
+        if place in mains and operations != 0:
+            yield operations * runs[place] * symbolic.all_of(1 - runs[other] for other in mains if other > place)
+        else:
+            yield symbolic.ZERO
         yield _traffic(dispatch, stage) * symbolic.all_of((is_busy, runs[place]))
 
 
