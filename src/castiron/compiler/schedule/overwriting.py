@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from castiron.compiler.kernel_ir.ir import Value
 from castiron.compiler.kernels.fusion import Location
-from castiron.compiler.kernels.indexing import Index, any_index
+from castiron.compiler.kernels.indexing import any_index
 from castiron.compiler.kernels.layout import full_index, long_axes, long_shape
 from castiron.compiler.kernels.tensor import Pointwise, Tensor
 from castiron.compiler.kernels.trace import Trace
@@ -28,12 +28,9 @@ def overwrite_sources(schedule: Schedule) -> None:
 
 
 def _over(source: Tensor, result: Tensor) -> Location:
-    """The two have the same long axes, in the same order."""
-
-    def index(at: Index) -> Index:
-        return source.located(full_index(source, [at[axis] for axis in long_axes(result)]))[1]
-
-    return Location(source.location.tensor if source.location else source, index)
+    """The two have the same long axes, in the same order, and so has any tensor that the source has overwritten."""
+    memory = source.location.tensor if source.location else source
+    return Location(memory, lambda at: full_index(memory, [at[axis] for axis in long_axes(result)]))
 
 
 def _may_overwrite(unit: Unit, source: Tensor, stored: Collection[Tensor]) -> bool:
